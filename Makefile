@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Stubs from this release import on every protobuf from 3.20; newer ones refuse older runtimes.
+# It needs an old protobuf itself, so it lives in an environment of its own.
+PROTO_VENV := .venv-proto
+PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -I. \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) zo_fed/protocol/federation.proto
+# With a GPU, pip's own choice of torch. Without one, the tested release. Override at will.
+TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch,torch==2.13.0)
+
+.PHONY: demo test lint proto check-proto benchmark gpu
+
+demo: $(VENV)/.ready
+	$(BIN)/zo-fed run --config configs/demo.yaml
+
+test: lint check-proto
+	$(BIN)/pytest
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: $(PROTO_VENV)/.ready
+	$(call PROTOC,.)
+
+check-proto: $(PROTO_VENV)/.ready
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call PROTOC,$$fresh) && \
+	for stub in $$fresh/zo_fed/protocol/*; do \
+		cmp $$stub zo_fed/protocol/$${stub##*/} || { echo "run: make proto"; exit 1; }; \
+	done
+
+$(VENV)/.ready: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+$(PROTO_VENV)/.ready:
+	$(PYTHON) -m venv $(PROTO_VENV)
+	$(PROTO_VENV)/bin/pip install --quiet grpcio-tools==1.62.3
+	touch $@

@@ -1,0 +1,3 @@
+from zo_fed.cli import main
+
+main()

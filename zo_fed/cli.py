@@ -1,0 +1,155 @@
+"""The `zo-fed` command. Heavy imports wait until the options are known to be good."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from zo_fed import __version__
+from zo_fed.config.options import Local, Spec, flag
+from zo_fed.config.sources import FIELDS, add_flags, read_options, suggestion
+from zo_fed.errors import InputError, RunError
+from zo_fed.report.logs import log_to_screen
+
+
+def _serve(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
+    from zo_fed.launch.hosting import run_until_signalled
+    from zo_fed.launch.master import serve
+
+    run_until_signalled(serve(spec, local, launching=arguments.command == "run"))
+
+
+def _join(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
+    from zo_fed.launch.participant import join
+
+    join(spec, local, evaluator=arguments.command == "eval")
+
+
+def _simulate(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
+    from zo_fed.launch.hosting import run_until_signalled
+    from zo_fed.launch.simulation import simulate
+
+    run_until_signalled(simulate(spec, local))
+
+
+def _score(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
+    from zo_fed.federation.checkpoints import score_checkpoint
+
+    print(json.dumps(score_checkpoint(arguments.run_dir, arguments.round, spec, local)))
+
+
+def _export(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
+    from zo_fed.federation.checkpoints import export_checkpoint
+
+    round = export_checkpoint(arguments.run_dir, arguments.out_dir, arguments.round, spec, local)
+    print(f"Exported round {round} to {arguments.out_dir}")
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    action: Callable[[argparse.Namespace, Spec, Local], None]
+    options: Collection[str] = tuple(FIELDS)
+    folders: Sequence[str] = ()
+    loads_model: bool = True
+
+
+_REPLAY = ("large_model", "model_dtype", "device", "threads")
+_SCORE = (
+    "dataset",
+    "data_dir",
+    "max_length",
+    "eval_examples",
+    "test_batch_size",
+    "memory_budget",
+    "offload",
+)
+COMMANDS = {
+    "run": Command("Master, clients and evaluator as local processes over gRPC.", _serve),
+    "master": Command("Sample clients, aggregate and keep the ledger.", _serve, loads_model=False),
+    "client": Command("Measure slopes on this machine's data.", _join),
+    "eval": Command("Score checkpoints as the run reaches them.", _join),
+    "simulate": Command("The same run in one process, on one copy of the model.", _simulate),
+    "score": Command(
+        "Score a checkpoint. Options default to the run's.", _score, _REPLAY + _SCORE, ["run_dir"]
+    ),
+    "export": Command(
+        "Write a checkpoint as a folder that from_pretrained loads.",
+        _export,
+        _REPLAY,
+        ["run_dir", "out_dir"],
+    ),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        arguments = _parse(argv)
+        command = COMMANDS[arguments.command]
+        spec, local = read_options(
+            vars(arguments), getattr(arguments, "config", None), command.options
+        )
+        if command.loads_model:
+            _check_paths(spec, local)
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions too
+        log_to_screen()
+        command.action(arguments, spec, local)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(1)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="zo-fed", description="Zeroth-order federated fine-tuning.")
+    parser.add_argument("--version", action="version", version=f"zo-fed {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        sub = commands.add_parser(
+            name, help=command.help, description=command.help, allow_abbrev=False
+        )
+        for folder in command.folders:
+            sub.add_argument(folder, type=Path, metavar=folder.upper())
+        if command.folders:
+            sub.add_argument("--round", type=_round, metavar="N|best", help="Default: the last.")
+        else:
+            sub.add_argument(
+                "--config", type=Path, metavar="FILE", help="YAML, with the flags' names as keys."
+            )
+            sub.epilog = "A flag beats ZO_FED_<OPTION> in the environment, which beats the file."
+        add_flags(sub, command.options)
+
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        command = COMMANDS[arguments.command]
+        known = [*map(flag, command.options), "--round" if command.folders else "--config"]
+        raise InputError(
+            f"`zo-fed {arguments.command}` has no option {word}{suggestion(word, known)}"
+        )
+    return arguments
+
+
+def _round(text: str) -> int | Literal["best"]:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f'"{text}" is neither a round nor "best"')
+    return "best" if text == "best" else int(text)
+
+
+def _check_paths(spec: Spec, local: Local) -> None:
+    """Catch a mistyped path before anything is started or created."""
+    model = spec.large_model
+    if (model.startswith((".", "/", "~")) or model.count("/") > 1) and not Path(model).is_dir():
+        raise InputError(f"--large-model: {model} is not a folder")
+    if local.data_dir and not local.data_dir.is_dir():
+        raise InputError(f"--data-dir: {local.data_dir} is not a folder")

@@ -1,0 +1,165 @@
+"""Every option, with its type, default and help. Flags, YAML and environment come from here."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from zo_fed.errors import InputError
+
+Dtype = Literal["float32", "float16", "bfloat16"]
+
+# A reply carries one float32 per step and direction, and must fit well within a gRPC message.
+MAX_SLOPES = 65_536
+FINGERPRINT = "^[0-9a-f]{32}$"
+
+SHORT_NAMES = {
+    f"opt-{size}": f"facebook/opt-{size}"
+    for size in ("125m", "350m", "1.3b", "2.7b", "6.7b", "13b", "30b")
+}
+
+
+def _locate_model(name: str) -> str:
+    """A folder becomes absolute, so that it means the same to a later command elsewhere."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.is_dir() else SHORT_NAMES.get(name.lower(), name)
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
+
+
+Folder = Annotated[Path, AfterValidator(_absolute)]
+
+
+def option(default: Any, help: str, **limits: Any) -> Any:
+    return Field(default, description=help, **limits)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as JSON values, without those left at their default."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class Spec(Options):
+    """Shared options: the master's rule the run"""
+
+    dataset: Literal["sst2", "demo"] = option("sst2", "The task.")
+    large_model: Annotated[str, AfterValidator(_locate_model)] = option(
+        "facebook/opt-125m",
+        "A short name such as opt-125m, a Hub id or a folder. Each participant may name its own "
+        "copy of the same weights.",
+        min_length=1,
+    )
+    model_dtype: Dtype = option("float32", "Precision of the matrix products.")
+    max_length: int = option(31, "A prompt is cut to its last this many tokens.", ge=2)
+    seed: int = option(365, "Fixes directions, sampling, the data split and batches.", ge=0)
+    iterations: int = option(2000, "Rounds to train. May be raised on resuming.", ge=1, lt=2**31)
+    num_clients: int = option(3, "Clients, each with an even share of the data.", ge=1, le=10**6)
+    num_sample_clients: int = option(2, "Clients sampled in each round.", ge=1)
+    local_update_steps: int = option(1, "Steps that a client takes in a round.", ge=1)
+    train_batch_size: int = option(32, "Examples in a client's step.", ge=1)
+    num_pert: int = option(5, "Directions in a step.", ge=1)
+    grad_estimate_method: Literal["rge-forward", "rge-central"] = option(
+        "rge-forward", "Forward or central differences."
+    )
+    perturbation: Literal["gaussian", "rademacher", "lowrank"] = option(
+        "gaussian", "The family of directions."
+    )
+    rank: int = option(1, "Rank of a low-rank direction in each matrix.", ge=1, le=256)
+    mu: float = option(1e-3, "Length of a probe along a direction.", gt=0)
+    lr: float = option(5e-6, "Learning rate.", ge=0)
+    momentum: float = option(0.0, "Momentum, as in torch.optim.SGD.", ge=0, lt=1)
+    weight_decay: float = option(0.0, "Weight decay, as in torch.optim.SGD.", ge=0)
+    eval_iterations: int = option(25, "Rounds between evaluations; 0 for none.", ge=0)
+    eval_examples: int | None = option(
+        None, "Score a fixed, seeded sample of this size. Default: all.", ge=1
+    )
+    test_batch_size: int = option(64, "Examples scored at once.", ge=1)
+    fingerprint: str | None = option(
+        None,
+        "The base model's fingerprint. Default: that of the first participant.",
+        pattern=FINGERPRINT,
+    )
+
+    def check(self) -> None:
+        """Refuse given options that cannot hold together, whatever the others turn out to be."""
+        given = self.model_fields_set
+        if {"num_clients", "num_sample_clients"} <= given and (
+            self.num_sample_clients > self.num_clients
+        ):
+            raise InputError(
+                f"--num-sample-clients={self.num_sample_clients} is more than "
+                f"--num-clients={self.num_clients}"
+            )
+        if {"rank", "perturbation"} <= given and self.rank > 1 and self.perturbation != "lowrank":
+            raise InputError(f"--rank={self.rank} needs --perturbation=lowrank")
+        if self.num_pert * self.local_update_steps > MAX_SLOPES:
+            raise InputError(f"--num-pert times --local-update-steps is over {MAX_SLOPES:,}")
+
+    def resolved(self) -> "Spec":
+        """The spec of a new run: every option set, the defaults that depend on others too."""
+        dependent = {"num_sample_clients": min(self.num_sample_clients, self.num_clients)}
+        spec = Spec(**{**self.model_dump(), **dependent, **self.given()})
+        spec.check()
+        return spec
+
+    def conflict(self, given: dict[str, Any], *, free: tuple[str, ...] = ()) -> str | None:
+        """Name the first given option that contradicts this spec.
+
+        The model's location never does: its fingerprint says whether it is the same model.
+        """
+        ours = self.model_dump(mode="json")
+        for name, value in given.items():
+            if name in (*free, "large_model") or (name == "fingerprint" and not value):
+                continue
+            if value != ours.get(name):
+                return f"{flag(name)} is {value} here, but {ours.get(name)} in the run"
+        return None
+
+
+class Local(Options):
+    """Local options: each process has its own"""
+
+    data_dir: Folder | None = option(
+        None, "A folder with train.* and validation.* (or val.*, dev.*), in place of the Hub."
+    )
+    output_dir: Folder | None = option(
+        None, "The run folder. If it holds this run, the run resumes. Default: new, under runs/."
+    )
+    rpc_master_addr: str = option("127.0.0.1", "The master's address.", min_length=1)
+    rpc_master_port: int = option(
+        4242, "The master's port. `run` picks a free one unless told.", ge=0, le=65535
+    )
+    insecure: bool = option(
+        False, "Let the master listen beyond loopback, unencrypted and open to all who reach it."
+    )
+    connect_timeout: float = option(600, "Seconds that a participant waits for its master.", gt=0)
+    eval_wait: float = option(
+        60, "Seconds that a master waits for an absent evaluator after the last round.", ge=0
+    )
+    device: str = option(
+        "auto", "auto, cpu, cuda, cuda:N or mps.", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"
+    )
+    threads: int | None = option(
+        None, "CPU threads. Default: the cores, shared among a round's clients on loopback.", ge=1
+    )
+    memory_budget: int | None = option(
+        None,
+        "Megabytes for the activations of one pass; larger work is split, with the same result. "
+        "Default: 64 on a CPU, 4096 on a GPU.",
+        ge=1,
+    )
+    offload: bool = option(
+        False, "Keep only half-precision weights on the device, and the exact ones in host memory."
+    )
+    compile: bool = option(
+        False, "Run passes through torch.compile, with CUDA graphs on a GPU. Experimental."
+    )

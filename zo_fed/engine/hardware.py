@@ -1,0 +1,120 @@
+"""Decide where and how a process computes."""
+
+import ctypes
+import logging
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from zo_fed.config.options import Dtype, Local
+from zo_fed.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
+
+CPU = torch.device("cpu")
+# A reference step has six passes, and Python between the kernels runs in one thread at a time.
+_MOST_WORKERS = 6
+_NATIVE_ON_CPU = {
+    "float16": ("amx_fp16",),
+    "bfloat16": ("avx512_bf16", "amx_bf16", "bf16"),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device = CPU
+    # Of the matrix products. Everything between them is float32.
+    dtype: torch.dtype = torch.float32
+    # Bytes for the activations of one pass.
+    budget: int = 64 * 2**20
+    # One kernel for all directions, which suits a GPU, instead of one buffer that stays in cache.
+    batched: bool = False
+    # Passes that run side by side, each within the budget.
+    workers: int = 1
+    offload: bool = False
+    compile: bool = False
+
+    @property
+    def home(self) -> torch.device:
+        """Where the exact weights are kept."""
+        return CPU if self.offload else self.device
+
+
+def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1) -> Hardware:
+    """Set this process up. `place` picks a GPU in turn; `sharing` processes divide the cores."""
+    device = _device(local.device, place)
+    on_cpu = device.type == "cpu"
+    threads = local.threads or max(1, _cores() // sharing)
+    torch.set_num_threads(threads)
+    _keep_freed_memory()
+    if local.offload and dtype == "float32":
+        raise InputError("--offload needs --model-dtype=float16 or bfloat16")
+    if on_cpu and dtype != "float32" and not local.offload:
+        capabilities = torch.cpu.get_capabilities()
+        if not any(capabilities.get(feature) for feature in _NATIVE_ON_CPU[dtype]):
+            log.warning("This CPU has no fast %s, so it computes in float32.", dtype)
+            dtype = "float32"
+    return Hardware(
+        device,
+        getattr(torch, dtype),
+        budget=local.memory_budget * 2**20
+        if local.memory_budget
+        else Hardware.budget
+        if on_cpu
+        else 2**32,
+        batched=local.compile or not (on_cpu or local.offload),
+        workers=min(threads, _MOST_WORKERS)
+        if on_cpu and not (local.offload or local.compile)
+        else 1,
+        offload=local.offload,
+        compile=local.compile,
+    )
+
+
+@contextmanager
+def explaining_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # CUDA raises OutOfMemoryError; the CPU's and MPS's allocators a plain RuntimeError.
+        signs = ("can't allocate memory", "Cannot allocate memory", "out of memory")
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise RunError(f"out of memory: {advice}") from None
+        raise
+
+
+def _device(name: str, place: int) -> torch.device:
+    gpus = torch.cuda.device_count()
+    if name == "auto":
+        name = "cuda" if gpus else "cpu"
+    if name == "cuda" and gpus:
+        name = f"cuda:{place % gpus}"
+    device = torch.device(name)
+    if device.type == "cuda":
+        if (device.index or 0) >= gpus:
+            raise InputError(f"--device={name}, but PyTorch sees {gpus} CUDA devices")
+        torch.cuda.set_device(device)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise InputError("--device=mps, but PyTorch sees no MPS device")
+    return device
+
+
+_TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _TORCH_THREADS
+    return min(allowed, _TORCH_THREADS)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each large activation to the kernel and faulting it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**30)

@@ -1,0 +1,155 @@
+"""Make a Transformers model read an overlay, by replacing the forward of its leaves.
+
+The model's own code runs the pass, on hidden states `[copies, tokens, width]` that hold one copy
+of the batch for each probe. Below the first block that a probe reaches, there is a single copy.
+"""
+
+import threading
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from zo_fed.engine import architectures
+from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.kernels import ACTIVATIONS, IDENTITY, Activation
+from zo_fed.engine.overlay import Overlay
+from zo_fed.engine.packing import Pack
+from zo_fed.engine.products import Product, multiply
+
+
+@dataclass(frozen=True)
+class Pass:
+    overlay: Overlay
+    pack: Pack
+    copies: int
+    first_stage: int  # from which the copies differ
+
+    def copies_at(self, stage: int) -> int:
+        return self.copies if stage >= self.first_stage else 1
+
+
+class Cursor(threading.local):
+    """Where the leaves find the pass that their thread is running."""
+
+    current: Pass
+
+
+class Leaves:
+    """A model's replaced leaves. The model runs only through the engine afterwards."""
+
+    def __init__(self, model: PreTrainedModel, hardware: Hardware) -> None:
+        self.cursor = Cursor()
+        self.products: list[Product] = []
+        self.stage_of: dict[str, int] = {}  # the first stage that reads each parameter
+        self._hardware = hardware
+
+        blocks, stages = architectures.blocks_of(model), architectures.stages_of(model)
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        last_block = set(blocks[-1].modules())
+        for path, module in list(model.named_modules()):
+            own = {key: names[value] for key, value in module.named_parameters(recurse=False)}
+            if not own:
+                continue
+            stage, (parent, _, role) = stages[module], path.rpartition(".")
+            for name in own.values():
+                self.stage_of[name] = min(stage, self.stage_of.get(name, stage))
+            if module is model.get_output_embeddings():
+                module.forward = partial(self._head, own["weight"])
+            elif isinstance(module, nn.Embedding):
+                _replace_lookup(module, partial(self._lookup, own["weight"], stage))
+            elif isinstance(module, nn.Linear | Conv1D):
+                product = Product(
+                    own["weight"],
+                    own.get("bias"),
+                    transposed=isinstance(module, Conv1D),
+                    activation=_take_activation(model, parent, role),
+                    stage=stage,
+                    reads_only=role == "project_out"
+                    or (module in last_block and role not in architectures.KEY_VALUE_PRODUCTS),
+                )
+                self.products.append(product)
+                module.forward = partial(self._linear, product)  # type: ignore[method-assign]
+            else:
+                module.forward = partial(self._pointwise, module, module.forward, own, stage)
+        for stage, block in enumerate(blocks, start=1):
+            block.register_forward_hook(partial(self._branch, stage))
+
+    def _branch(self, stage: int, block: nn.Module, inputs: Any, hidden: Tensor) -> Tensor:
+        copies = self.cursor.current.copies_at(stage)
+        return hidden.expand(copies, -1, -1).contiguous()
+
+    def _lookup(self, name: str, stage: int, indices: Tensor) -> Tensor:
+        """Only the rows in use are perturbed. Every copy looks up the same ones."""
+        current = self.cursor.current
+        return current.overlay.copies(name, indices[0]).expand(current.copies_at(stage), -1, -1)
+
+    def _linear(self, product: Product, x: Tensor) -> Tensor:
+        current = self.cursor.current
+        by_copy = x.reshape(current.copies_at(product.stage), -1, x.shape[-1])
+        if product.reads_only:
+            read = by_copy.index_select(1, current.pack.reads)
+            read = multiply(product, read, current.overlay, self._hardware)
+            y = read.new_zeros(*by_copy.shape[:2], read.shape[-1]).index_copy_(
+                1, current.pack.reads, read
+            )
+        else:
+            y = multiply(product, by_copy, current.overlay, self._hardware)
+        return y.view(*x.shape[:-1], -1)
+
+    def _head(self, name: str, x: Tensor) -> Tensor:
+        """Only the logits that the loss reads, in float32."""
+        current = self.cursor.current
+        if current.pack.answers is None:
+            exact = Hardware(self._hardware.device, batched=False)
+            return multiply(Product(name), x, current.overlay, exact)
+        return x @ current.overlay.copies(name, current.pack.answers).mT
+
+    def _pointwise(
+        self, module: nn.Module, forward: Any, names: dict[str, str], stage: int, x: Tensor
+    ) -> Tensor:
+        """A norm, or any leaf that treats tokens alike: its own code on perturbed parameters."""
+        current = self.cursor.current
+        copies = current.copies_at(stage)
+        values = {key: current.overlay.copies(name)[:, 0] for key, name in names.items()}
+        if isinstance(module, nn.LayerNorm):
+            y = nn.functional.layer_norm(x, module.normalized_shape, eps=module.eps)
+            by_copy = y.view(copies, -1, y.shape[-1])
+            torch.addcmul(values["bias"][:, None], by_copy, values["weight"][:, None], out=by_copy)
+            return y
+        # RMS norms differ in their details, but each broadcasts its weight over the last axis.
+        stand_in = _WithWeight(module, values["weight"].view(-1, *[1] * (x.dim() - 2), x.shape[-1]))
+        normed: Tensor = forward.__func__(stand_in, x)
+        return normed
+
+
+class _WithWeight:
+    """A module as it would be with another weight."""
+
+    def __init__(self, module: nn.Module, weight: Tensor) -> None:
+        self._module, self.weight = module, weight
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _replace_lookup(module: nn.Embedding, lookup: Any) -> None:
+    """Put `lookup` in the place of `nn.Embedding.forward`, below a subclass's offset or scale."""
+    below = type("OverlayEmbedding", (nn.Embedding,), {"forward": staticmethod(lookup)})
+    kind = type(module)
+    module.__class__ = below if kind is nn.Embedding else type(kind.__name__, (kind, below), {})
+
+
+def _take_activation(model: PreTrainedModel, parent: str, role: str) -> Activation:
+    """Move the activation that follows a product, if one does, into that product."""
+    name = getattr(model.config, "activation_function", None) or getattr(
+        model.config, "hidden_activation", getattr(model.config, "hidden_act", None)
+    )
+    if role not in architectures.PRODUCT_AND_ACTIVATION or name not in ACTIVATIONS:
+        return IDENTITY
+    setattr(model.get_submodule(parent), architectures.PRODUCT_AND_ACTIVATION[role], nn.Identity())
+    return ACTIVATIONS[name]

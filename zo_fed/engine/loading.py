@@ -1,0 +1,84 @@
+"""Load a base model without running its code, and take its fingerprint."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from zo_fed.config.options import SHORT_NAMES
+from zo_fed.engine.architectures import check_supported
+from zo_fed.errors import InputError, first_line
+
+
+def load_model(name: str, device: torch.device) -> PreTrainedModel:
+    """In float32, which holds any checkpoint exactly, and straight onto `device`."""
+    # Otherwise Transformers asks a web service to convert a checkpoint, and hands it the token.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
+    with _loading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        check_supported(config)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            device_map=None if device.type == "cpu" else device,
+            # Meta publishes OPT as .bin files alone, which go through torch's weights-only reader.
+            use_safetensors=None if name in SHORT_NAMES.values() else True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    model: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise InputError(f"--large-model: {name} has no weights for {missing[0]}")
+    return model.requires_grad_(False)
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _loading(name):
+        tokenizer: PreTrainedTokenizerBase
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without its files, Transformers builds a tokenizer that has special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"--large-model: {name} has no tokenizer files")
+    return tokenizer
+
+
+def fingerprint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str:
+    """The same for the same weights and vocabulary, however they are stored or later cast."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(model.named_parameters()):
+        digest.update(f"{name}{list(weight.shape)}".encode())
+        digest.update(weight.detach().cpu().contiguous().numpy().data)
+    digest.update(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
+    digest.update(json.dumps(tokenizer("A test, 12 words.")["input_ids"]).encode())
+    return digest.hexdigest()[:32]
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the Hub, safetensors and JSON each raise types of their own
+        what = "the folder" if Path(name).is_dir() else "no folder has that name; from the Hub,"
+        raise InputError(
+            f"--large-model: {what} {name} does not load: {first_line(error)}"
+        ) from None

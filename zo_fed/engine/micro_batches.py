@@ -1,0 +1,53 @@
+"""Split examples and probes into passes that fit a memory budget and keep every worker busy."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from zo_fed.engine.hardware import Hardware
+
+# A pass with fewer tokens spends more on reading the weights than splitting it gains.
+_FEWEST_TOKENS = 96
+
+
+def split(
+    sizes: Sequence[int], tokens: int, probes: int, per_probe: int, hardware: Hardware
+) -> tuple[list[slice], list[slice]]:
+    """Groups of examples and parts of the probes; each pair of them is one pass.
+
+    One copy of an example takes `sizes[i]` bytes, and each probe in a pass `per_probe` more.
+    """
+    groups = _fitting(sizes, hardware.budget)
+    while True:
+        largest = max(sum(sizes[group]) for group in groups)
+        fewest_parts = -(-probes // max(1, hardware.budget // (largest + per_probe)))
+        for parts in range(fewest_parts, min(probes, fewest_parts + hardware.workers) + 1):
+            if _balanced(len(groups) * parts, hardware.workers):
+                return groups, _even([1] * probes, parts)
+        finer = _even(sizes, len(groups) + 1)
+        if len(finer) <= len(groups) or tokens < _FEWEST_TOKENS * len(finer):
+            return groups, _even([1] * probes, min(probes, max(fewest_parts, hardware.workers)))
+        groups = finer
+
+
+def _balanced(passes: int, workers: int) -> bool:
+    return passes >= 0.9 * workers * -(-passes // workers)
+
+
+def _fitting(sizes: Sequence[int], budget: int) -> list[slice]:
+    """Even groups within the budget. An example that is over it alone stands alone."""
+    count = -(-sum(sizes) // budget)
+    while count < len(sizes):
+        groups = _even(sizes, count)
+        if all(sum(sizes[group]) <= budget or len(sizes[group]) == 1 for group in groups):
+            return groups
+        count += 1 + count // 8
+    return [slice(index, index + 1) for index in range(len(sizes))]
+
+
+def _even(sizes: Sequence[int], count: int) -> list[slice]:
+    """Up to `count` runs of nearly equal size: each item goes where its middle falls."""
+    total = sum(sizes)
+    ends = zip(accumulate(sizes), sizes, strict=True)
+    runs = [(2 * end - size) * count // (2 * total) for end, size in ends]
+    cuts = [index for index in range(1, len(sizes)) if runs[index] != runs[index - 1]]
+    return [slice(start, end) for start, end in pairwise([0, *cuts, len(sizes)])]

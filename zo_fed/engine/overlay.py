@@ -1,0 +1,44 @@
+"""The weights as one pass sees them: moved by local steps, then probed. Nothing is written."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zo_fed.engine.weights import Weights
+from zo_fed.zo.directions import Terms
+from zo_fed.zo.update import Combination
+
+
+@dataclass(frozen=True)
+class Overlay:
+    weights: Weights
+    # The local steps taken so far in this round, and their directions.
+    moved: tuple[Combination, Terms] | None = None
+    # One term for each copy of the batch in the pass.
+    probes: Terms | None = None
+
+    def probing(self, name: str | None) -> Terms | None:
+        """The probes, if they reach this tensor."""
+        return self.probes if self.probes is not None and name in self.probes.names else None
+
+    def base(self, name: str, rows: Tensor | None = None) -> Tensor:
+        """A tensor, or some of its rows, after the local steps: `[rows, width]`."""
+        weight = self.weights.working[name]
+        if self.moved is None or name not in self.moved[1].names:
+            return weight if rows is None else weight[rows]
+        change, terms = self.moved
+        if rows is not None:
+            values = self.weights.add_state(name, change, rows, terms.sum_of_rows(name, rows))
+            return values.add_(weight[rows])
+        moved = torch.empty_like(weight, dtype=torch.float32)
+        for block, values in self.weights.combine(name, change, terms):
+            torch.add(weight[block], values, out=moved[block])
+        return moved
+
+    def copies(self, name: str, rows: Tensor | None = None) -> Tensor:
+        """The same under each probe, in float32: `[probes or 1, rows, width]`."""
+        base = self.base(name, rows)
+        if (probes := self.probing(name)) is None:
+            return base.float()[None]
+        return probes.each(name, rows).add_(base)

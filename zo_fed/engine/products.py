@@ -1,0 +1,73 @@
+"""A linear layer's output under every probe, in the cheapest way that the probes allow."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.kernels import IDENTITY, Activation, linear
+from zo_fed.engine.overlay import Overlay
+
+
+@dataclass(frozen=True)
+class Product:
+    weight: str
+    bias: str | None = None
+    transposed: bool = False  # stored as [in, out], as GPT-2's are
+    activation: Activation = IDENTITY
+    stage: int = 0
+    reads_only: bool = False  # matters only at the tokens that the loss reads
+
+    def oriented(self, weight: Tensor) -> Tensor:
+        """As `[..., out, in]`."""
+        return weight.mT if self.transposed else weight
+
+
+def multiply(product: Product, x: Tensor, overlay: Overlay, hardware: Hardware) -> Tensor:
+    """From `[copies, tokens, in]` to `[copies, tokens, out]`, both in float32."""
+    probes = overlay.probing(product.weight)
+    if probes is None or product.weight in probes.factored:
+        return _shared(product, x, overlay, hardware.dtype)
+    return (_batched if hardware.batched else _in_turn)(product, x, overlay, hardware.dtype)
+
+
+def _shared(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:
+    """One product with the base weights for all copies, then each probe's low-rank correction."""
+    weight = product.oriented(overlay.base(product.weight)).to(dtype)
+    bias = overlay.base(product.bias)[0].to(dtype) if product.bias else None
+    probes, bias_probes = overlay.probing(product.weight), overlay.probing(product.bias)
+    if probes is None and bias_probes is None:
+        return linear(x.to(dtype), weight, bias, product.activation).float()
+
+    inputs, outputs = [], []  # [copies, tokens, rank] and [copies, rank, out]
+    if probes is not None:
+        u, v = probes.factors(product.weight)[:: -1 if product.transposed else 1]
+        inputs.append(x @ v)
+        outputs.append(u.mT)
+    if bias_probes is not None and product.bias:
+        inputs.append(torch.ones_like(x[..., :1]))
+        outputs.append(bias_probes.each(product.bias))
+    y = linear(x.to(dtype), weight, bias).float()
+    return product.activation.apply(y.baddbmm_(torch.cat(inputs, 2), torch.cat(outputs, 1)))
+
+
+def _in_turn(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:
+    """Form each probe's weights in one buffer, which stays in cache for its product."""
+    assert overlay.probes is not None
+    base = overlay.base(product.weight)
+    probed = torch.empty_like(base, dtype=dtype)
+    biases = overlay.copies(product.bias).to(dtype).expand(len(x), 1, -1) if product.bias else None
+    y = x.new_empty(*x.shape[:2], len(product.oriented(base)))
+    for copy in range(len(x)):
+        overlay.probes.draw.add(product.weight, copy, base, out=probed)
+        bias = None if biases is None else biases[copy, 0]
+        y[copy] = linear(x[copy].to(dtype), product.oriented(probed), bias, product.activation)
+    return y
+
+
+def _batched(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:
+    """Form all probes' weights at once, for one batched product."""
+    weights = product.oriented(overlay.copies(product.weight).to(dtype))
+    y = torch.bmm(x.to(dtype), weights.mT)
+    return product.activation.apply(y + overlay.copies(product.bias) if product.bias else y.float())

@@ -1,0 +1,83 @@
+"""A replica's weights, and the one function that writes them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.kernels import linear
+from zo_fed.engine.workers import spread
+from zo_fed.zo.directions import Directions, Terms, as_matrix
+from zo_fed.zo.update import Combination, Trajectory
+
+
+class Weights:
+    """Each parameter, seen as a matrix.
+
+    `exact` is float32 whatever the precision of the products, so no update is lost to rounding: a
+    product's half-precision operand is rounded from it when needed. That takes the memory that
+    half-precision weights and their remainder would. Passes read `working`, which is `exact`
+    itself unless that is offloaded to the host.
+    """
+
+    def __init__(self, model: nn.Module, hardware: Hardware) -> None:
+        self._workers = hardware.workers
+        self.exact: dict[str, Tensor] = {}
+        self.working: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}  # momentum; empty until a step has some
+        for name, parameter in model.named_parameters():
+            self.exact[name] = self.working[name] = parameter.data.view(as_matrix(parameter.shape))
+            if parameter.is_cpu:
+                # A checkpoint is mapped copy-on-write. Owning each page now keeps that cost out of
+                # the first round, and a later change to the file out of the weights.
+                parameter.data.mul_(1)
+            if hardware.offload:
+                dtype = hardware.dtype if parameter.dim() > 1 else torch.float32
+                self.working[name] = self.exact[name].to(hardware.device, dtype, copy=True)
+
+    def advance(self, trajectory: Trajectory, directions: Directions) -> None:
+        """Take all of a trajectory's steps in one pass over the weights."""
+        change, buffer = trajectory.change, trajectory.buffer
+        change_terms = directions.terms(change.keys, change.coefficients)
+        buffer_terms = (
+            directions.terms(buffer.keys, buffer.coefficients) if trajectory.momentum else None
+        )
+
+        def write(name: str) -> None:
+            weight, working = self.exact[name], self.working[name]
+            # Both are combinations of the old weights and the old buffer.
+            new_buffer = self.combined(name, buffer, buffer_terms) if buffer_terms else None
+            # Decay joins the change before that is added: 1 - lr * decay alone rounds to 1.
+            for rows, values in self.combine(name, change, change_terms):
+                weight[rows].add_(values)
+            if new_buffer is not None:
+                self.buffers[name] = new_buffer
+            if working is not weight:
+                working.copy_(weight)
+
+        largest_first = sorted(directions.names, key=lambda name: -self.exact[name].numel())
+        spread(write, largest_first, self._workers)
+
+    def combined(self, name: str, combination: Combination, terms: Terms) -> Tensor:
+        return torch.cat([values for _, values in self.combine(name, combination, terms)])
+
+    def combine(
+        self, name: str, combination: Combination, terms: Terms
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """One tensor of a combination whose directions are `terms`, as (rows, `[rows, width]`)."""
+        for rows, values in terms.sums(name, linear):
+            yield rows, self.add_state(name, combination, rows, values)
+
+    def add_state(
+        self, name: str, combination: Combination, rows: slice | Tensor, values: Tensor
+    ) -> Tensor:
+        """Add a combination's share of the weights and the buffer to its directions' `values`."""
+        for state, share in (
+            (self.exact[name], combination.of_weights),
+            (self.buffers.get(name), combination.of_buffer),
+        ):
+            if share and state is not None:
+                index = rows if isinstance(rows, slice) else rows.to(state.device)
+                values.add_(state[index].to(values.device), alpha=share)
+        return values

@@ -1,0 +1,18 @@
+"""Failures that a user can act on. The command line prints them without a traceback."""
+
+
+class RunError(Exception):
+    """The run cannot go on."""
+
+    exit_status = 1
+
+
+class InputError(RunError):
+    """An option, a file or a model is wrong."""
+
+    exit_status = 2
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

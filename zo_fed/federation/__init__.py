@@ -1,0 +1,1 @@
+"""Master, client, evaluator and ledger. Knows no transport."""

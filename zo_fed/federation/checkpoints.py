@@ -1,0 +1,70 @@
+"""A checkpoint is a round number. Rebuild its weights, to score or to export them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors import SafetensorError
+
+from zo_fed.config.options import Dtype, Local, Spec
+from zo_fed.engine.hardware import choose_hardware
+from zo_fed.errors import InputError, RunError, first_line
+from zo_fed.federation.evaluator import score
+from zo_fed.federation.folder import recorded_data_dir
+from zo_fed.federation.ledger import Ledger, Line, score_line
+from zo_fed.federation.replica import Replica
+from zo_fed.tasks.batches import validation_batches
+
+Round = int | Literal["best"] | None  # None is the last
+
+
+def replay(run: Path, round: Round, changes: Spec, local: Local) -> Replica:
+    """The replica of a round. `changes` may set options that leave the weights as they are."""
+    with Ledger(run) as ledger:
+        spec = ledger.spec().model_copy(update=changes.given())
+        through = _find(ledger, round)
+        replica = Replica(spec, choose_hardware(spec.model_dtype, local))
+        if replica.fingerprint != spec.fingerprint:
+            raise InputError(
+                f"--large-model: the base weights or tokenizer of {spec.large_model} differ from "
+                "the run's"
+            )
+        replica.apply(ledger.entries(through))
+    return replica
+
+
+def score_checkpoint(run: Path, round: Round, changes: Spec, local: Local) -> Line:
+    replica = replay(run, round, changes, local)
+    folder = local.data_dir or (None if changes.given().get("dataset") else recorded_data_dir(run))
+    batches = validation_batches(replica.spec, folder, replica.tokenizer)
+    return score_line(replica.round, score(replica, batches))
+
+
+def export_checkpoint(run: Path, out: Path, round: Round, changes: Spec, local: Local) -> int:
+    """Write a folder that `from_pretrained` loads, whole or not at all. Returns its round."""
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} already exists; export to a new or empty folder")
+    dtype: Dtype = changes.model_dtype  # float32 unless given, whatever the run computed in
+    replica = replay(run, round, Spec(**{**changes.given(), "model_dtype": "float32"}), local)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial:
+            replica.model.to(getattr(torch, dtype)).save_pretrained(partial)
+            replica.tokenizer.save_pretrained(partial)
+            for file in Path(partial).iterdir():
+                shutil.move(file, out)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {out}: {first_line(error)}") from None
+    return replica.round
+
+
+def _find(ledger: Ledger, round: Round) -> int:
+    if round == "best":
+        if not (scores := ledger.scores()):
+            raise InputError("--round=best needs evaluations, and this run has none")
+        return int(max(scores, key=lambda line: (line["accuracy"], -line["loss"]))["round"])
+    if round is not None and round > ledger.rounds:
+        raise InputError(f"--round={round}, but the run has {ledger.rounds} rounds")
+    return ledger.rounds if round is None else round

@@ -1,0 +1,169 @@
+"""The ledger: a run's spec, entries and scores in one SQLite file. See docs/run-folder.md."""
+
+import json
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from zo_fed.config.options import Spec
+from zo_fed.errors import InputError, RunError
+from zo_fed.protocol import Entry, Score
+
+FORMAT = 1
+FILE_NAME = "ledger.sqlite"
+# Far below gRPC's limit of 4 MiB a message.
+PAGE_BYTES = 2**18
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE run (spec TEXT NOT NULL, checksum INTEGER NOT NULL);
+CREATE TABLE entries (
+    round INTEGER PRIMARY KEY, entry BLOB NOT NULL, checksum INTEGER NOT NULL, line TEXT NOT NULL
+);
+CREATE TABLE scores (round INTEGER PRIMARY KEY, line TEXT NOT NULL);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+Line = dict[str, Any]  # of metrics.jsonl
+
+
+def score_line(round: int, score: Score) -> Line:
+    figures = {"loss": score.loss, "accuracy": score.accuracy, "examples": score.examples}
+    return {"event": "eval", "round": round, **figures}
+
+
+class Ledger:
+    """Each write is one durable transaction.
+
+    SQLite's default journal is kept over WAL, so that the one file is the whole run, also on a
+    network file system.
+    """
+
+    def __init__(self, folder: Path, *, create: bool = False) -> None:
+        self.path = folder / FILE_NAME
+        if not (create or self.path.is_file()):
+            raise InputError(f"{folder} is not a run folder: it has no {FILE_NAME}")
+        with self._guard():
+            self._db = sqlite3.connect(self.path, timeout=60)
+            try:
+                self._check_format(create)
+                self.rounds: int = (
+                    self._db.execute("SELECT max(round) FROM entries").fetchone()[0] or 0
+                )
+            except BaseException:
+                self._db.close()
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    def spec(self) -> Spec:
+        with self._guard():
+            row = self._db.execute("SELECT CAST(spec AS BLOB), checksum FROM run").fetchone()
+        if row is None:
+            raise InputError(f"{self.path} holds no run yet")
+        if zlib.crc32(row[0]) != row[1]:
+            raise self._damaged("its spec")
+        try:
+            return Spec.model_validate_json(row[0])
+        except ValidationError:
+            raise InputError(f"{self.path} has options of a newer zo-fed; upgrade") from None
+
+    def set_spec(self, spec: Spec) -> None:
+        text = spec.model_dump_json()
+        with self._guard(), self._db:
+            self._db.execute("DELETE FROM run")
+            self._db.execute("INSERT INTO run VALUES (?, ?)", (text, zlib.crc32(text.encode())))
+            if not self.rounds:  # a score of round 0 may be from an abandoned start
+                self._db.execute("DELETE FROM scores")
+
+    def append(self, entry: Entry, line: Line) -> None:
+        data = entry.SerializeToString()
+        with self._guard(), self._db:
+            row = (entry.round, data, zlib.crc32(data), json.dumps(line))
+            self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
+        self.rounds = entry.round
+
+    def page(self, after: int, through: int) -> list[Entry]:
+        """The entries that follow round `after`, up to `through` or a page's size."""
+        entries: list[Entry] = []
+        size = 0
+        query = "SELECT entry, checksum FROM entries WHERE round > ? AND round <= ? ORDER BY round"
+        with self._guard():
+            for data, checksum in self._db.execute(query, (after, through)):
+                intact = isinstance(data, bytes) and zlib.crc32(data) == checksum
+                if (
+                    not intact
+                    or (entry := Entry.FromString(data)).round != after + len(entries) + 1
+                ):
+                    break
+                entries.append(entry)
+                if (size := size + len(data)) > PAGE_BYTES:
+                    break
+        if not entries:
+            raise self._damaged(f"round {after + 1}")
+        return entries
+
+    def entries(self, through: int) -> Iterator[Entry]:
+        after = 0
+        while after < through:
+            yield from (page := self.page(after, through))
+            after = page[-1].round
+
+    def add_score(self, line: Line) -> None:
+        with self._guard(), self._db:
+            self._db.execute("INSERT INTO scores VALUES (?, ?)", (line["round"], json.dumps(line)))
+
+    def scores(self) -> list[Line]:
+        with self._guard():
+            return [
+                json.loads(line)
+                for (line,) in self._db.execute("SELECT line FROM scores ORDER BY round")
+            ]
+
+    def round_line(self, round: int) -> Line:
+        """A stored round's line; empty for round 0."""
+        with self._guard():
+            row = self._db.execute("SELECT line FROM entries WHERE round = ?", (round,)).fetchone()
+            return dict(json.loads(row[0])) if row else {}
+
+    def lines(self) -> Iterator[str]:
+        """Every round's and score's line, as JSON, in the order of rounds."""
+        query = "SELECT round, 0, line FROM entries UNION ALL SELECT round, 1, line FROM scores"
+        with self._guard():
+            for _, _, line in self._db.execute(f"{query} ORDER BY 1, 2"):
+                yield line
+
+    def _check_format(self, create: bool) -> None:
+        version = self._db.execute("PRAGMA user_version").fetchone()[0]
+        if (
+            create
+            and not version
+            and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone()
+        ):
+            self._db.executescript(_SCHEMA)
+        elif version > FORMAT:
+            raise InputError(f"{self.path} has format {version}, of a newer zo-fed; upgrade")
+        elif version != FORMAT:
+            raise InputError(f"{self.path} is not a ledger")
+
+    def _damaged(self, part: object) -> InputError:
+        return InputError(f"{self.path} is damaged ({part}); restore it from a copy")
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:  # a full disk, a lock, no permission
+            raise RunError(f"cannot use {self.path}: {error}") from None
+        except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+            raise self._damaged(error) from None

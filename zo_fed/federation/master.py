@@ -1,0 +1,139 @@
+"""The master: samples clients, aggregates their slopes and keeps the ledger. It holds no model."""
+
+import asyncio
+import logging
+import math
+import time
+
+import numpy as np
+
+from zo_fed.errors import RunError
+from zo_fed.federation.folder import RunFolder
+from zo_fed.federation.ledger import score_line
+from zo_fed.federation.race import race
+from zo_fed.federation.roster import Roster
+from zo_fed.protocol import Entry, Goodbye, Instruction, Measurement, Step
+from zo_fed.report.progress import Progress
+from zo_fed.zo.addresses import choose
+
+log = logging.getLogger(__name__)
+
+
+class Master:
+    """With `lockstep`, each evaluation ends before the next round: one replica serves both."""
+
+    def __init__(self, folder: RunFolder, progress: Progress, *, lockstep: bool = False) -> None:
+        self.folder, self.roster = folder, Roster(folder, progress.waiting)
+        self._spec, self._ledger = folder.spec, folder.ledger
+        self._progress, self._lockstep = progress, lockstep
+        self._passes = folder.totals(self._ledger.rounds)["forward_passes"]
+        self._unscored: asyncio.Queue[int] = asyncio.Queue()
+        scored = {line["round"] for line in self._ledger.scores()} if self._ledger.rounds else set()
+        for round in range(self._ledger.rounds + 1):
+            if self._is_checkpoint(round) and round not in scored:
+                self._unscored.put_nowait(round)
+
+    @property
+    def needs_clients(self) -> bool:
+        return self._ledger.rounds < self._spec.iterations
+
+    @property
+    def needs_evaluator(self) -> bool:
+        return bool(self._spec.eval_iterations) and (
+            self.needs_clients or not self._unscored.empty()
+        )
+
+    async def run(self) -> None:
+        try:
+            await race(self._train_and_wait_for_scores(), self._evaluate())
+        except BaseException as error:
+            reason = str(error) if isinstance(error, RunError) else "the master was stopped"
+            self.roster.dismiss(Goodbye(cause=Goodbye.STOPPED, reason=reason))
+            raise
+        self.roster.dismiss(Goodbye(cause=Goodbye.FINISHED))
+
+    async def _train(self) -> None:
+        spec = self._spec
+        await self.roster.gathered(range(spec.num_clients))
+        origin = None
+        for round in range(self._ledger.rounds + 1, spec.iterations + 1):
+            if self._lockstep:
+                await self._unscored.join()
+            start = time.perf_counter()
+            origin = origin or start - self.folder.totals(round - 1)["train_seconds"]
+
+            clients = choose(spec.num_sample_clients, spec.num_clients, spec.seed, "clients", round)
+            instruction = Instruction(base_round=round - 1, lr=spec.lr)
+            measurements = await self.roster.measure(clients, instruction)
+            entry = Entry(
+                round=round, lr=spec.lr, steps=self._aggregate(round, clients, measurements)
+            )
+            self._store(entry, clients, measurements, start, origin)
+            self.roster.announce()
+
+            if self._is_checkpoint(round):
+                self._unscored.put_nowait(round)
+
+    def _aggregate(
+        self, round: int, clients: list[int], measurements: list[Measurement]
+    ) -> list[Step]:
+        slopes = np.array([[step.slopes for step in m.steps] for m in measurements])
+        for client, own, measurement in zip(clients, slopes, measurements, strict=True):
+            if not np.isfinite([*own.flat, measurement.loss, measurement.forward_passes]).all():
+                raise self._not_finite(f"client {client}'s loss in round {round}")
+        return [Step(slopes=step) for step in slopes.mean(axis=0).tolist()]
+
+    def _store(
+        self,
+        entry: Entry,
+        clients: list[int],
+        measurements: list[Measurement],
+        start: float,
+        origin: float,
+    ) -> None:
+        now = time.perf_counter()
+        self._passes += sum(measurement.forward_passes for measurement in measurements)
+        line = {
+            "event": "round",
+            "round": entry.round,
+            "loss": sum(measurement.loss for measurement in measurements) / len(measurements),
+            "seconds": round(now - start, 6),
+            "clients": clients,
+            "train_seconds": round(now - origin, 6),
+            "forward_passes": round(self._passes),
+            "bytes_up": self.roster.traffic.up,
+            "bytes_down": self.roster.traffic.down,
+        }
+        self.folder.add_round(entry, line)
+        self._progress.trained(line)
+
+    async def _evaluate(self) -> None:
+        while True:
+            round = await self._unscored.get()
+            score = await self.roster.score(round)
+            if not math.isfinite(score.loss + score.accuracy):
+                raise self._not_finite(f"the validation loss after round {round}")
+            line = score_line(round, score) | {
+                "forward_passes": self.folder.totals(round)["forward_passes"]
+            }
+            self.folder.add_score(line)
+            self._progress.scored(line)
+            self._unscored.task_done()
+
+    async def _train_and_wait_for_scores(self) -> None:
+        if self.needs_clients:
+            await self._train()
+        if self._spec.eval_iterations:
+            wait = self.folder.local.eval_wait
+            if await race(self._unscored.join(), self.roster.evaluator_absent_for(wait)) == 1:
+                log.warning("No evaluator came within %g s; `zo-fed score` scores any round.", wait)
+
+    def _is_checkpoint(self, round: int) -> bool:
+        every = self._spec.eval_iterations
+        return bool(every) and (round % every == 0 or round == self._spec.iterations)
+
+    def _not_finite(self, what: str) -> RunError:
+        return RunError(
+            f"{what} is not finite, so the run stopped with {self._ledger.rounds} rounds stored; "
+            "try a lower --lr or --mu, or --model-dtype=float32"
+        )

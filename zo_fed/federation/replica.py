@@ -1,0 +1,75 @@
+"""A replica: the base model, with the ledger's entries applied to it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from zo_fed.config.options import Spec
+from zo_fed.engine.architectures import longest_prompt
+from zo_fed.engine.forward import Engine
+from zo_fed.engine.hardware import Hardware, explaining_memory
+from zo_fed.engine.loading import fingerprint, load_model, load_tokenizer
+from zo_fed.engine.weights import Weights
+from zo_fed.errors import InputError
+from zo_fed.protocol import Entry
+from zo_fed.zo.addresses import direction_keys
+from zo_fed.zo.directions import Directions
+from zo_fed.zo.update import Trajectory
+
+# Directions folded into one pass over the weights. Each takes 12 bytes per block of noise.
+_MOST_FOLDED = 2**14
+_TOO_LARGE = "the model does not fit; with half precision, --offload halves what a GPU must hold"
+
+
+class Replica:
+    def __init__(self, spec: Spec, hardware: Hardware) -> None:
+        self.spec, self.round = spec, 0
+        self._hardware = hardware
+        with explaining_memory(_TOO_LARGE):
+            self.model = load_model(spec.large_model, hardware.home)
+            self.weights = Weights(self.model, hardware)
+        self.tokenizer = load_tokenizer(spec.large_model)
+        self.fingerprint = fingerprint(self.model, self.tokenizer)
+        if spec.max_length > (limit := longest_prompt(self.model.config)):
+            raise InputError(
+                f"--max-length={spec.max_length} is over the model's {limit} positions"
+            )
+        self.directions = self._directions_on(hardware.device)
+        self._home_directions = (
+            self.directions
+            if hardware.home == hardware.device
+            else self._directions_on(hardware.home)
+        )
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Once this exists, `model` runs through it alone."""
+        return Engine(self.model, self.weights, self._hardware)
+
+    def at_rest(self) -> Trajectory:
+        return Trajectory(self.spec.momentum, self.spec.weight_decay)
+
+    def apply(self, entries: Iterable[Entry]) -> None:
+        """Take the steps of the next entries, many of them in one pass over the weights."""
+        trajectory = self.at_rest()
+        for entry in entries:
+            assert entry.round == self.round + 1
+            for index, step in enumerate(entry.steps):
+                keys = direction_keys(self.spec.seed, entry.round, index, len(step.slopes))
+                trajectory = trajectory.step(keys, np.array(step.slopes), entry.lr)
+            self.round = entry.round
+            if len(trajectory.keys) >= _MOST_FOLDED:
+                self._advance(trajectory)
+                trajectory = self.at_rest()
+        if len(trajectory.keys):
+            self._advance(trajectory)
+
+    def _advance(self, trajectory: Trajectory) -> None:
+        with explaining_memory(_TOO_LARGE):
+            self.weights.advance(trajectory, self._home_directions)
+
+    def _directions_on(self, device: torch.device) -> Directions:
+        shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        return Directions(self.spec.perturbation, self.spec.rank, shapes, device)

@@ -1,0 +1,35 @@
+"""A participant that `zo-fed run` started.
+
+Its local options come as one line on standard input. Its warnings and its error go to standard
+output, as `LEVEL text`. When standard input closes, the launcher is gone, however it ended.
+"""
+
+import logging
+import os
+import sys
+import threading
+
+from zo_fed.config.options import Local, Spec
+from zo_fed.errors import RunError
+from zo_fed.report.logs import logging_to
+
+
+def main() -> None:
+    local = Local.model_validate_json(sys.stdin.readline())
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    from zo_fed.launch.participant import join  # slow, so the watch starts first
+
+    to_launcher = logging.StreamHandler(sys.stdout)
+    to_launcher.setLevel(logging.WARNING)
+    to_launcher.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+    with logging_to(to_launcher):
+        try:
+            join(Spec(), local, evaluator=sys.argv[1] == "evaluator", launched=True)
+        except RunError as error:
+            logging.getLogger(__name__).error("%s", error)
+            sys.exit(error.exit_status)
+
+
+def _end_with_launcher() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)

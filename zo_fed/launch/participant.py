@@ -1,0 +1,27 @@
+"""`zo-fed client` and `zo-fed eval`."""
+
+from contextlib import ExitStack
+
+from zo_fed.config.options import Local, Spec
+from zo_fed.federation.participant import Participant
+from zo_fed.report.logs import log_file, logging_to
+from zo_fed.rpc.channel import take_part
+from zo_fed.rpc.settings import is_loopback
+
+
+def join(given: Spec, local: Local, *, evaluator: bool, launched: bool = False) -> None:
+    with ExitStack() as stack:
+
+        def open_log(role: str) -> None:
+            if local.output_dir:
+                stack.enter_context(logging_to(log_file(local.output_dir, role)))
+
+        participant = Participant(
+            given,
+            local,
+            measures=not evaluator,
+            scores=evaluator,
+            shares_cores=launched or is_loopback(local.rpc_master_addr),
+            on_welcome=open_log,
+        )
+        take_part(participant)

@@ -1,0 +1,147 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Up(_message.Message):
+    __slots__ = ("hello", "ready", "reply")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    ready: Ready
+    reply: Reply
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ...) -> None: ...
+
+class Down(_message.Message):
+    __slots__ = ("welcome", "entries", "instruction", "goodbye")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    INSTRUCTION_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    entries: Entries
+    instruction: Instruction
+    goodbye: Goodbye
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., instruction: _Optional[_Union[Instruction, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("role", "options")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CLIENT: _ClassVar[Hello.Role]
+        EVALUATOR: _ClassVar[Hello.Role]
+    CLIENT: Hello.Role
+    EVALUATOR: Hello.Role
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    role: Hello.Role
+    options: str
+    def __init__(self, role: _Optional[_Union[Hello.Role, str]] = ..., options: _Optional[str] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("spec", "place")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    spec: str
+    place: int
+    def __init__(self, spec: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("fingerprint", "model")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    model: str
+    def __init__(self, fingerprint: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+
+class Entry(_message.Message):
+    __slots__ = ("round", "lr", "steps")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    lr: float
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    def __init__(self, round: _Optional[int] = ..., lr: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("slopes",)
+    SLOPES_FIELD_NUMBER: _ClassVar[int]
+    slopes: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, slopes: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Entries(_message.Message):
+    __slots__ = ("entries", "more")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[Entry]
+    more: bool
+    def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., more: bool = ...) -> None: ...
+
+class Instruction(_message.Message):
+    __slots__ = ("kind", "base_round", "places", "lr")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MEASURE: _ClassVar[Instruction.Kind]
+        SCORE: _ClassVar[Instruction.Kind]
+    MEASURE: Instruction.Kind
+    SCORE: Instruction.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    kind: Instruction.Kind
+    base_round: int
+    places: _containers.RepeatedScalarFieldContainer[int]
+    lr: float
+    def __init__(self, kind: _Optional[_Union[Instruction.Kind, str]] = ..., base_round: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("base_round", "measurements", "score")
+    BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
+    MEASUREMENTS_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    base_round: int
+    measurements: _containers.RepeatedCompositeFieldContainer[Measurement]
+    score: Score
+    def __init__(self, base_round: _Optional[int] = ..., measurements: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
+
+class Measurement(_message.Message):
+    __slots__ = ("steps", "loss", "forward_passes")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_PASSES_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    loss: float
+    forward_passes: float
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ...) -> None: ...
+
+class Score(_message.Message):
+    __slots__ = ("loss", "accuracy", "examples")
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    loss: float
+    accuracy: float
+    examples: int
+    def __init__(self, loss: _Optional[float] = ..., accuracy: _Optional[float] = ..., examples: _Optional[int] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("cause", "reason")
+    class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FINISHED: _ClassVar[Goodbye.Cause]
+        REFUSED: _ClassVar[Goodbye.Cause]
+        STOPPED: _ClassVar[Goodbye.Cause]
+    FINISHED: Goodbye.Cause
+    REFUSED: Goodbye.Cause
+    STOPPED: Goodbye.Cause
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    cause: Goodbye.Cause
+    reason: str
+    def __init__(self, cause: _Optional[_Union[Goodbye.Cause, str]] = ..., reason: _Optional[str] = ...) -> None: ...

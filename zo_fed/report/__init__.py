@@ -1,0 +1,1 @@
+"""What a person sees and what a run folder tells about a run."""

@@ -1,0 +1,44 @@
+"""Where the package's log records go: the screen, and a file for each role."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_PACKAGE = logging.getLogger("zo_fed")
+_PACKAGE.setLevel(logging.DEBUG)  # each handler has its own level
+
+
+class _Screen(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: a progress bar swaps the streams, to keep lines above itself.
+        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        print(self.format(record), file=stream, flush=True)
+
+
+def log_to_screen() -> None:
+    _PACKAGE.handlers = [_Screen(logging.INFO)]
+
+
+def keep_off_screen(logger: str) -> None:
+    for handler in _PACKAGE.handlers:
+        if isinstance(handler, _Screen):
+            handler.addFilter(lambda record: record.name != logger)
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    _PACKAGE.addHandler(handler)
+    try:
+        yield
+    finally:
+        _PACKAGE.removeHandler(handler)
+        handler.close()
+
+
+def log_file(folder: Path, role: str) -> logging.Handler:
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(folder / "logs" / f"{role}.log", encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    return handler

@@ -1,0 +1,93 @@
+"""What a person sees of a run: one progress bar on a terminal, plain lines anywhere else."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+from rich import filesize, progress
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+class Progress:
+    def __init__(self, done: int, total: int) -> None:
+        self._total = total
+        self._first: Mapping[str, Any] | None = None
+        self._left = self._loss = self._accuracy = self._waiting = ""
+        self._next_line = 0.0
+        console = Console()
+        self._bar = progress.Progress(
+            progress.TextColumn("round {task.completed}/{task.total}"),
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", completed=done, total=total)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def waiting(self, message: str) -> None:
+        if message != self._waiting:
+            self._waiting = message
+            self._show(message)
+
+    def trained(self, line: Mapping[str, Any]) -> None:
+        first = self._first = self._first or line
+        elapsed = line["train_seconds"] - first["train_seconds"] + first["seconds"]
+        left = elapsed / (line["round"] - first["round"] + 1) * (self._total - line["round"])
+        self._loss, self._left = (
+            f"loss {line['loss']:.4f}",
+            f"{timedelta(seconds=round(left))} left",
+        )
+        self._waiting = ""
+        self._bar.update(self._task, completed=line["round"])
+        due = time.monotonic() >= self._next_line or line["round"] == self._total
+        if due:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+        self._show(f"round {line['round']}/{self._total}  {self._figures()}" if due else None)
+
+    def scored(self, line: Mapping[str, Any]) -> None:
+        self._accuracy = f"accuracy {line['accuracy']:.1%}"
+        self._show(f"eval of round {line['round']}  loss {line['loss']:.4f}  {self._accuracy}")
+
+    def _figures(self) -> str:
+        return "  ".join(filter(None, [self._loss, self._accuracy, self._left]))
+
+    def _show(self, line: str | None) -> None:
+        self._bar.update(self._task, description=self._waiting or self._figures())
+        if line:
+            log.log(logging.INFO if self._bar.disable else logging.DEBUG, "%s", line)
+
+
+def closing_words(
+    summary: Mapping[str, Any], scores: Sequence[Mapping[str, Any]], folder: Path
+) -> str:
+    took = timedelta(seconds=round(summary["train_seconds"]))
+    lines = [
+        f"Trained {summary['rounds']:,} rounds in {took}, "
+        f"with {summary['forward_passes']:,} forward passes."
+    ]
+    if summary["final_eval"]:
+        before, after = scores[0], summary["final_eval"]
+        lines.append(
+            f"Accuracy {before['accuracy']:.1%} before, {after['accuracy']:.1%} after; "
+            f"loss {before['loss']:.4f} before, {after['loss']:.4f} after."
+        )
+    up, down = (filesize.decimal(summary[name]) for name in ("bytes_up", "bytes_down"))
+    return "\n".join(
+        [*lines, f"Sent {up} to the master and {down} from it.", f"Run folder: {folder}"]
+    )

@@ -1,0 +1,1 @@
+"""The mathematics: directions, estimators and update rules. No I/O."""

@@ -1,0 +1,45 @@
+"""Randomness that is addressed, not consumed: each value is a function of what it is for.
+
+Only BLAKE2 and integer arithmetic are used, so the values are the same on every platform and with
+every release of NumPy. Directions rest on them, so they are part of the stored format.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.uint64]
+
+
+def scramble(x: Keys) -> Keys:
+    """SplitMix64's finaliser: a bijection in which each input bit affects each output bit."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def keys(count: int, *address: int | str) -> Keys:
+    """The first `count` random 64-bit values at an address."""
+    digest = hashlib.blake2b("/".join(map(str, address)).encode(), digest_size=8).digest()
+    steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return scramble(steps + np.uint64(int.from_bytes(digest, "little")))
+
+
+def direction_keys(seed: int, round: int, step: int, count: int) -> Keys:
+    return keys(count, seed, "direction", round, step)
+
+
+def shuffle(size: int, *address: int | str) -> NDArray[np.intp]:
+    """A permutation of `range(size)`."""
+    return np.argsort(keys(size, *address))
+
+
+def choose(count: int, size: int, *address: int | str) -> list[int]:
+    """`count` distinct values of `range(size)`, or all of them, sorted (Floyd's algorithm)."""
+    count = min(count, size)
+    chosen: set[int] = set()
+    for last, key in enumerate(keys(count, *address).tolist(), start=size - count):
+        pick = key % (last + 1)
+        chosen.add(last if pick in chosen else pick)
+    return sorted(chosen)

@@ -1,0 +1,125 @@
+"""Families of directions. In each, a direction has zero mean and the identity as its covariance.
+
+A direction depends on its key and on each tensor's name and shape, and on nothing else.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from zo_fed.zo import tables
+from zo_fed.zo.addresses import Keys
+from zo_fed.zo.noise import Draw, Noise
+
+
+@dataclass(frozen=True)
+class Family:
+    table: Callable[[], NDArray[np.float32]]
+    # A matrix's direction is a sum of outer products u v^T, over the root of their number.
+    factored: bool = False
+
+
+FAMILIES = {
+    "gaussian": Family(tables.gaussian),
+    "rademacher": Family(tables.signs),
+    "lowrank": Family(tables.signs, factored=True),
+}
+
+
+def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
+    """The `[rows, width]` as which a tensor is read. A vector is one row."""
+    width = shape[-1] if shape else 1
+    return math.prod(shape) // width, width
+
+
+class Directions:
+    """One family's directions in the space of some named tensors."""
+
+    def __init__(
+        self, family: str, rank: int, shapes: Mapping[str, Sequence[int]], device: torch.device
+    ) -> None:
+        self.rank = rank
+        self.names = frozenset(shapes)
+        self.factored = frozenset(
+            name for name, shape in shapes.items() if FAMILIES[family].factored and len(shape) > 1
+        )
+        matrices: dict[str, tuple[int, int]] = {}
+        for name, shape in shapes.items():
+            rows, width = as_matrix(shape)
+            if name in self.factored:
+                matrices |= {f"{name}/u": (rows, rank), f"{name}/v": (width, rank)}
+            else:
+                matrices[name] = (rows, width)
+        self.noise = Noise(FAMILIES[family].table(), matrices, device)
+
+        # The coefficient goes on each dense block and on u, never on v.
+        self._takes_coefficient = np.array(
+            [not name.endswith("/v") for name, blocks in self.noise.blocks.items() for _ in blocks]
+        )
+        self._scale = np.array(
+            [
+                rank**-0.5 if name.endswith("/u") else 1.0
+                for name, blocks in self.noise.blocks.items()
+                for _ in blocks
+            ]
+        )
+
+    def terms(self, keys: Keys, coefficients: NDArray[np.floating]) -> "Terms":
+        per_block = np.where(self._takes_coefficient, coefficients[:, None] * self._scale, 1.0)
+        return Terms(self.names, self.factored, self.noise.draw(keys, per_block))
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Some directions, each times its coefficient. Tensors are seen as `as_matrix` gives them."""
+
+    names: frozenset[str]
+    factored: frozenset[str]
+    draw: Draw
+
+    def __len__(self) -> int:
+        return len(self.draw.offsets)
+
+    def factors(self, name: str, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """u as `[terms, rows, rank]` and v as `[terms, width, rank]`, of a factored matrix."""
+        return self.draw.each(f"{name}/u", rows), self.draw.each(f"{name}/v")
+
+    def each(self, name: str, rows: Tensor | None = None) -> Tensor:
+        """Each term's part in a tensor, or in some of its rows: `[terms, rows, width]`."""
+        if name not in self.factored:
+            return self.draw.each(name, rows)
+        u, v = self.factors(name, rows)
+        return u @ v.mT
+
+    def sum_of_rows(self, name: str, rows: Tensor) -> Tensor:
+        """The sum of all terms in some rows, `[rows, width]`; a few at a time, to bound memory."""
+        draw = self.draw
+        parts = zip(draw.offsets.split(8), draw.factors.split(8), strict=True)
+        few = (replace(self, draw=Draw(draw.noise, *part)) for part in parts)
+        return reduce(Tensor.add_, (terms.each(name, rows).sum(0) for terms in few))
+
+    def sums(
+        self, name: str, product: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The sum of all terms, a few megabytes at a time, as (rows, `[rows, width]`).
+
+        However many they are, factored terms collapse into one product; `product(a, b)` is a b^T.
+        """
+        if name not in self.factored:
+            yield from self.draw.sums(name)
+            return
+        side_by_side = len(self) * self.draw.noise.blocks[f"{name}/v"].width
+        v = self.draw.each(f"{name}/v").transpose(0, 1).reshape(-1, side_by_side).contiguous()
+        height = self.draw.noise.blocks[f"{name}/u"].rows
+        step = max(1, 2**22 // max(v.shape))
+        for start in range(0, height, step):
+            rows = slice(start, min(start + step, height))
+            index = torch.arange(rows.start, rows.stop, device=v.device) if step < height else None
+            u = self.draw.each(f"{name}/u", index).transpose(0, 1).reshape(-1, side_by_side)
+            yield rows, product(u.contiguous(), v)
