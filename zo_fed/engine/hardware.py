@@ -58,6 +58,10 @@ def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1
         if not any(capabilities.get(feature) for feature in _NATIVE_ON_CPU[dtype]):
             log.warning("This CPU has no fast %s, so it computes in float32.", dtype)
             dtype = "float32"
+    # More workers than its share of cores, so that the last client to finish uses the others'.
+    workers = min(local.threads or min(2 * threads, _cores()), _MOST_WORKERS)
+    if not on_cpu or local.offload or local.compile:
+        workers = 1
     return Hardware(
         device,
         getattr(torch, dtype),
@@ -67,9 +71,7 @@ def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1
         if on_cpu
         else 2**32,
         batched=local.compile or not (on_cpu or local.offload),
-        workers=min(threads, _MOST_WORKERS)
-        if on_cpu and not (local.offload or local.compile)
-        else 1,
+        workers=workers,
         offload=local.offload,
         compile=local.compile,
     )

@@ -1,0 +1,82 @@
+"""What a round is compared with: the usual way to write it, and its matrix products alone."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from zo_fed.config.options import Spec
+from zo_fed.engine.kernels import linear
+from zo_fed.tasks.batches import Batch
+
+
+def seconds(work: Callable[[], object], device: str = "cpu") -> float:
+    def now() -> float:
+        if device != "cpu":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start = now()
+    work()
+    return now() - start
+
+
+def passes_a_step(spec: Spec) -> int:
+    return 2 * spec.num_pert if spec.grad_estimate_method == "rge-central" else spec.num_pert + 1
+
+
+class Stock:
+    """A model as Transformers runs it."""
+
+    def __init__(self, name: str, dtype: str, device: str) -> None:
+        self.device, self.dtype = device, getattr(torch, dtype)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype).to(device)
+        self.model.requires_grad_(False)
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self._noise_seconds = cache(self._time_noise)
+
+    def forward(self, batch: Batch) -> list:
+        """Padded on the left, through the whole head."""
+        rows = [example.tokens for example in batch.examples]
+        width = max(map(len, rows))
+        tokens = torch.tensor([(0,) * (width - len(row)) + row for row in rows])
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+        output = self.model(input_ids=tokens.to(self.device), attention_mask=mask.to(self.device))
+        return output.logits[:, -1, list(batch.answers)].tolist()
+
+    def textbook(self, spec: Spec, batch: Batch) -> float:
+        """Seconds a round, from one timed forward and one timed pass of noise, times their counts.
+
+        Each direction is added to the weights, taken off and added again for the update; central
+        differences add it once more. There is no transport, snapshot or idle client's replay.
+        """
+        forward = min(
+            seconds(lambda: self.forward(batch), self.device)
+            for _ in range(1 if self.device == "cpu" else 5)
+        )
+        noises = spec.num_pert * (4 if spec.grad_estimate_method == "rge-central" else 3)
+        step = passes_a_step(spec) * forward + noises * self._noise_seconds()
+        return spec.num_sample_clients * spec.local_update_steps * step
+
+    def floor(self, passes_of_tokens: float) -> float:
+        """Seconds for the blocks' products on that many real tokens, at the best rate seen."""
+        tables = {m.weight for m in self.model.modules() if isinstance(m, nn.Embedding)}
+        tables.add(self.model.get_output_embeddings().weight)
+        size = sum(w.numel() for w in self.model.parameters() if w.dim() == 2 and w not in tables)
+        width = self.model.config.hidden_size
+        like = {"dtype": self.dtype, "device": self.device}
+        x = torch.randn(2048 if self.device == "cpu" else 16384, width, **like)
+        weight = torch.randn(4 * width, width, **like)
+        kernels = [linear, nn.functional.linear] * 10
+        best = min(seconds(lambda k=k: k(x, weight), self.device) for k in kernels)
+        return passes_of_tokens * size * best / (len(x) * weight.numel())
+
+    def _time_noise(self) -> float:
+        def add() -> None:
+            for weight in self.model.parameters():
+                weight.add_(torch.randn_like(weight), alpha=1e-9)
+
+        return min(seconds(add, self.device) for _ in range(2))

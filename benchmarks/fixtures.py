@@ -1,0 +1,48 @@
+"""Models and data that need no network. Speed depends on shapes alone, not on values."""
+
+import random
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SHAPES = {
+    "opt-125m": ("opt", {}),
+    "opt-1.3b": (
+        "opt",
+        {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32},
+    ),
+}
+WORDS = [f"w{number}" for number in range(20_000)]
+
+
+def random_model(shape: str, folder: Path) -> str:
+    kind, settings = SHAPES[shape]
+    config = AutoConfig.for_model(kind, **settings)
+    AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(folder)
+    vocabulary = {
+        word: n
+        for n, word in enumerate(["<unk>", "<pad>", "It", "was", "bad", "good", "a", *WORDS])
+    }
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+    return str(folder)
+
+
+def random_data(folder: Path) -> Path:
+    """About as long as SST-2's: short phrases to train on, whole sentences to score."""
+    rng = random.Random(0)
+    for split, count, shape, scale in (("train", 20_000, 1.4, 8.5), ("validation", 872, 4, 5.8)):
+        lengths = (1 + int(rng.gammavariate(shape, scale)) for _ in range(count))
+        write_split(
+            folder, split, [(" ".join(rng.choices(WORDS, k=n)), rng.randrange(2)) for n in lengths]
+        )
+    return folder
+
+
+def write_split(folder: Path, split: str, rows: list[tuple[str, int]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    text = "".join(f"{sentence}\t{label}\n" for sentence, label in [("sentence", "label"), *rows])
+    (folder / f"{split}.tsv").write_text(text, encoding="utf-8")

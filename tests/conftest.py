@@ -1,0 +1,95 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import commands
+from tests.models import save_tiny
+from zo_fed.engine.hardware import CPU
+from zo_fed.engine.loading import load_model
+from zo_fed.errors import InputError
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+PREFERRED, SUBSTITUTE = "facebook/opt-125m", "distilbert/distilgpt2"
+# Small kernels gain nothing from more threads, and spin badly beside the tests' own processes.
+torch.set_num_threads(1)
+
+
+@cache
+def pretrained_name():
+    try:
+        load_model(PREFERRED, CPU)
+    except InputError:
+        return SUBSTITUTE
+    return PREFERRED
+
+
+def pytest_report_header(config):
+    if config.option.markexpr == "gpu":
+        return "pretrained model: none needed"
+    reason = "" if pretrained_name() == PREFERRED else f" ({PREFERRED} does not load here)"
+    return f"pretrained model: {pretrained_name()}{reason}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name in os.environ:
+        if name.startswith("ZO_FED_"):
+            monkeypatch.delenv(name)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    return pretrained_name()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def flags(tiny):
+    """A short run that uses every part of the update rule."""
+    return [
+        f"--large-model={tiny}",
+        *("--dataset=demo", "--device=cpu", "--threads=1", "--iterations=8", "--eval-iterations=3"),
+        *("--train-batch-size=8", "--num-pert=3", "--local-update-steps=2", "--lr=0.001"),
+        *("--momentum=0.5", "--weight-decay=0.1", "--mu=0.01"),
+    ]
+
+
+@pytest.fixture(scope="session")
+def simulated(flags, tmp_path_factory):
+    """That run's folder, to be read and not changed."""
+    folder = tmp_path_factory.mktemp("simulated")
+    assert commands.call("simulate", *flags, "--output-dir", folder) == 0
+    return folder
+
+
+@pytest.fixture
+def start():
+    """Start processes, and end those that a failed test leaves."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(commands.start(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stdout.close()

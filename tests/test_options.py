@@ -1,0 +1,108 @@
+import pytest
+
+from tests.commands import ROOT, call
+from tests.models import save_tiny
+from zo_fed.config.sources import read_options
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    (file := tmp_path / "run.yaml").write_text(
+        "seed: 1\nnum-pert: 1\nmu: 1e-2\nrpc_master_port: 9\n"
+    )
+    monkeypatch.setenv("ZO_FED_SEED", "2")
+    monkeypatch.setenv("ZO_FED_NUM_PERT", "2")
+    spec, local = read_options({"seed": "3"}, file)
+    assert spec.given() == {"seed": 3, "num_pert": 2, "mu": 0.01}
+    assert local.given() == {"rpc_master_port": 9}
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
+)
+def test_each_config_is_valid_and_opens_with_its_command(file):
+    assert read_options({}, file)[0].resolved().iterations > 1
+    assert f"--config configs/{file.name}" in file.read_text().splitlines()[0]
+
+
+def test_one_client_needs_no_second_flag():
+    assert read_options({"num_clients": "1"})[0].resolved().num_sample_clients == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --num-perts=3", "no option --num-perts; did you mean --num-pert?"),
+        ("run --iter=3", "no option --iter"),
+        ("run --mu=0", "--mu=0 is not valid: it should be greater than 0"),
+        ("run --lr=nan", "--lr=nan is not valid"),
+        ("run --seed=x", "--seed=x is not valid"),
+        ("run --dataset=sst", "it should be 'sst2' or 'demo'"),
+        ("run --device=gpu", "auto, cpu, cuda, cuda:N or mps"),
+        ("client --num-clients=2 --num-sample-clients=3", "is more than --num-clients=2"),
+        ("master --num-sample-clients=4 --rpc_master_port=0", "is more than --num-clients=3"),
+        ("simulate --rank=2", "--rank=2 needs --perturbation=lowrank"),
+        ("run --large-model=./nowhere", "./nowhere is not a folder"),
+        ("run --data-dir=nowhere", "nowhere is not a folder"),
+        ("run --config=nowhere.yaml", "cannot read nowhere.yaml"),
+        ("master --rpc_master_addr=0.0.0.0", "add --insecure"),
+        ("score nowhere", "nowhere is not a run folder"),
+        ("score nowhere --round=last", '"last" is neither a round nor "best"'),
+        ("train", "invalid choice: 'train'"),
+    ],
+)
+def test_bad_options_give_one_line_and_create_nothing(arguments, message, capsys, tmp_path):
+    assert call(*arguments.split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("iteration: 3", "unknown option iteration; did you mean iterations?"),
+        ("- 3", "should hold lines of"),
+        ("seed: [1, 2]", "takes a single value"),
+        ("seed: [", "is not valid YAML"),
+        ("momentum: 2", "run.yaml: momentum=2 is not valid"),
+    ],
+)
+def test_a_bad_config_file_names_the_cause(text, message, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(text)
+    assert call("run", "--config=run.yaml") == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("config.json", "does not load"),
+        ("*.safetensors", "does not load"),
+        ("tokenizer*", "tokenizer"),
+    ],
+)
+def test_a_model_with_files_missing_is_named(flags, tmp_path, capsys, pattern, message):
+    save_tiny(tmp_path / "model")
+    for file in (tmp_path / "model").glob(pattern):
+        file.unlink()
+    assert call("simulate", *flags, "--large-model=model") == 2
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert error.startswith("error: --large-model")
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--max-length=65", "over the model's 64 positions"),
+        ("--num-clients=401", "more than the 400 training examples"),
+        ("--device=cuda:99", "CUDA devices"),
+        ("--offload", "needs --model-dtype=float16"),
+    ],
+)
+def test_options_that_the_model_or_machine_rules_out_leave_the_folder_free(
+    flags, capsys, option, message
+):
+    assert call("simulate", *flags, option, "--output-dir=run") == 2
+    assert message in capsys.readouterr().err
+    assert call("simulate", *flags, "--iterations=1", "--seed=7", "--output-dir=run") == 0

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.engines import KEYS, Bench, random_batch
+from tests.models import tiny_model
+from zo_fed.config.options import Local, Spec
+from zo_fed.engine.hardware import CPU, choose_hardware
+from zo_fed.engine.loading import load_model, load_tokenizer
+from zo_fed.tasks.batches import Shares
+from zo_fed.zo.addresses import direction_keys
+from zo_fed.zo.estimators import forward
+from zo_fed.zo.update import Trajectory
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten().double() for tensor in tensors.values()])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("offload", [False, True])
+def test_small_steps_survive_half_precision(dtype, offload):
+    bench = Bench(tiny_model(), dtype=dtype, offload=offload)
+    start, expected = flat(bench.weights.exact), 0
+    for round in range(200):
+        keys = direction_keys(0, round, 0, 1)
+        bench.weights.advance(Trajectory(0, 0).step(keys, np.ones(1), 2e-6), bench.directions)
+        terms = bench.directions.terms(keys, np.ones(1))
+        expected -= 2e-6 * flat({name: terms.each(name) for name in bench.weights.exact})
+    assert (flat(bench.weights.exact) - start - expected).norm() < 0.005 * expected.norm()
+    for name, working in bench.weights.working.items():
+        assert torch.equal(working, bench.weights.exact[name].to(working.dtype))
+
+
+def test_decay_far_below_float32s_resolution_is_not_lost():
+    with_decay, without = Bench(tiny_model()), Bench(tiny_model())
+    start = flat(without.weights.exact)
+    for round in range(200):
+        for bench, decay in ((with_decay, 1e-3), (without, 0)):
+            step = Trajectory(0, decay).step(direction_keys(0, round, 0, 1), np.ones(1), 5e-6)
+            bench.weights.advance(step, bench.directions)
+    shrunk = (
+        (flat(without.weights.exact) - flat(with_decay.weights.exact)) @ start / (start @ start)
+    )
+    assert shrunk == pytest.approx(200 * 5e-6 * 1e-3, rel=0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("family", ["gaussian", "lowrank"])
+@pytest.mark.parametrize("batched", [False, True])
+def test_measuring_leaves_the_weights_bit_identical(dtype, family, batched):
+    model = tiny_model()
+    bench = Bench(model, family, dtype=dtype, batched=batched)
+    bench.losses(random_batch())
+    bench.losses(random_batch(), moved=Trajectory(0.9, 0.1).step(KEYS, np.ones(3), 0.1).change)
+    assert torch.equal(flat(bench.weights.exact), flat(dict(model.named_parameters())))
+
+
+@pytest.mark.parametrize("case", ["opt-350m", "gpt2", "gemma3"])
+@pytest.mark.parametrize("family", ["gaussian", "lowrank"])
+@pytest.mark.parametrize("mode", [{}, {"batched": True}, {"offload": True}])
+def test_half_precision_is_near_float32_without_being_it(case, family, mode):
+    model, batch = tiny_model(case), random_batch()
+    half = Bench(model, family, dtype=torch.float16, **mode).losses(batch)
+    assert 1e-5 < np.abs(half - Bench(model, family).losses(batch)).max() < 1e-2
+
+
+def test_a_pretrained_models_slopes_survive_half_precision(pretrained):
+    model = load_model(pretrained, CPU)
+    spec = Spec(dataset="demo", train_batch_size=4)
+    batch = Shares(spec, None, load_tokenizer(pretrained)).batch(1, 0, 0)
+    slopes = []
+    for dtype in (torch.float32, *HALVES):
+        bench = Bench(model, dtype=dtype)
+        measured = forward(
+            lambda *p, b=bench: b.losses(batch, *p), direction_keys(0, 1, 0, 20), 1e-3
+        )
+        slopes.append(measured[1].mean(axis=1))
+    _, float16, bfloat16 = np.corrcoef(slopes)[0]
+    assert 0.95 < float16 < 1
+    assert 0.8 < bfloat16 < float16
+
+
+def test_a_cpu_without_fast_float16_says_that_it_computes_in_float32(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert choose_hardware("bfloat16", Local(device="cpu")).dtype == torch.bfloat16
+    assert choose_hardware("float16", Local(device="cpu")).dtype == torch.float32
+    assert caplog.messages == ["This CPU has no fast float16, so it computes in float32."]

@@ -1,0 +1,193 @@
+"""Whole runs in the simulation, against plain implementations."""
+
+import copy
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests import oracles
+from tests.commands import call, lines, losses
+from tests.models import save_tiny
+from zo_fed.config.options import Local, Spec
+from zo_fed.federation.checkpoints import replay
+from zo_fed.federation.ledger import Ledger
+from zo_fed.tasks.batches import Shares
+from zo_fed.tasks.catalog import TASKS
+
+
+def plain_decomfl(spec, sampled):
+    """The method as its paper states it, on torch.optim.SGD, in float64."""
+    shares = Shares(spec, None, AutoTokenizer.from_pretrained(spec.large_model))
+    model = AutoModelForCausalLM.from_pretrained(spec.large_model, dtype=torch.float64)
+    shared = {name: p.detach().clone() for name, p in model.named_parameters()}
+    optimizer = torch.optim.SGD(
+        shared.values(), spec.lr, spec.momentum, weight_decay=spec.weight_decay
+    )
+
+    def step(weights, optimizer, slopes, zs):
+        for name, weight in weights.items():
+            weight.grad = sum(s * z[name].double() for s, z in zip(slopes, zs, strict=True)) / len(
+                zs
+            )
+        optimizer.step()
+
+    def loss(batch, weights, z, length):
+        return oracles.stock_losses(model, batch, oracles.moved(weights, z, length)).mean().item()
+
+    behind = -spec.mu if spec.grad_estimate_method == "rge-central" else 0
+    for round, clients in enumerate(sampled, 1):
+        addresses = [f"{spec.seed}/direction/{round}/{k}" for k in range(spec.local_update_steps)]
+        zs = [
+            [
+                oracles.directions(oracles.key_at(address, p), shared, spec.perturbation)
+                for p in range(spec.num_pert)
+            ]
+            for address in addresses
+        ]
+        slopes = np.zeros((len(clients), len(zs), spec.num_pert))
+        for client, own in zip(clients, slopes, strict=True):
+            scratch = copy.deepcopy((shared, optimizer))
+            for k in range(len(zs)):
+                batch = shares.batch(round, client, k)
+                for p, z in enumerate(zs[k]):
+                    rise = loss(batch, scratch[0], z, spec.mu) - loss(batch, scratch[0], z, behind)
+                    own[k, p] = rise / (spec.mu - behind)
+                step(*scratch, own[k], zs[k])
+        for k, mean in enumerate(slopes.mean(axis=0)):
+            step(shared, optimizer, mean, zs[k])
+    return shared
+
+
+def assert_same_update(base, weights, expected, tolerance):
+    start = dict(AutoModelForCausalLM.from_pretrained(base).named_parameters())
+    for name, weight in expected.items():
+        assert (weights[name] - weight).norm() < tolerance * (weight - start[name]).norm(), name
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        [],
+        ["--grad-estimate-method=rge-central", "--perturbation=lowrank", "--iterations=5"],
+        ["--local-update-steps=1", "--perturbation=rademacher", "--iterations=5"],
+        ["--num-clients=1", "--num-sample-clients=1", "--momentum=0", "--iterations=5"],
+    ],
+)
+def test_rounds_equal_a_plain_implementation_on_torch_sgd(flags, tiny, tmp_path, extra):
+    short = ["--iterations=20", "--train-batch-size=3", "--num-pert=2", "--eval-iterations=0"]
+    assert call("simulate", *flags, *short, *extra, "--output-dir=run") == 0
+    replica = replay(tmp_path / "run", None, Spec(), Local(device="cpu"))
+    expected = plain_decomfl(replica.spec, [line["clients"] for line in lines("run", "round")])
+    assert_same_update(tiny, dict(replica.model.named_parameters()), expected, 2e-3)
+
+
+def test_entries_give_the_same_weights_one_by_one_and_folded(simulated, tiny):
+    folded, stepwise = (
+        replay(simulated, round, Spec(), Local(device="cpu")) for round in (None, 0)
+    )
+    with Ledger(simulated) as ledger:
+        for entry in ledger.entries(ledger.rounds):
+            stepwise.apply([entry])
+    weights = [dict(replica.model.named_parameters()) for replica in (folded, stepwise)]
+    assert_same_update(tiny, *weights, 1e-4)
+
+
+def test_the_run_folder_holds_what_the_manual_says(simulated):
+    rounds, scores = lines(simulated, "round"), lines(simulated, "eval")
+    assert [line["round"] for line in rounds] == list(range(1, 9))
+    assert len({tuple(line["clients"]) for line in rounds}) == 3
+    each_round = 2 * 2 * 8 * (3 + 1)  # clients, steps, examples, passes
+    assert [(s["round"], s["forward_passes"]) for s in scores] == [
+        (r, r * each_round) for r in (0, 3, 6, 8)
+    ]
+    summary = json.loads((simulated / "summary.json").read_text())
+    assert summary["rounds"] == 8
+    assert summary["final_eval"] == scores[-1]
+    assert summary["forward_passes"] == 8 * each_round
+    assert summary["train_seconds"] >= sum(line["seconds"] for line in rounds)
+    assert summary["bytes_up"] > 8 * 2 * 2 * 3 * 4
+
+
+def test_a_resumed_run_equals_an_unbroken_one(flags, simulated):
+    assert call("simulate", *flags, "--iterations=3", "--output-dir=run") == 0
+    with open("run/metrics.jsonl", "a") as file:  # noqa: PTH123
+        file.write('{"event": "round", "rou')  # as a kill would leave it
+    assert call("simulate", "--iterations=8", "--output-dir=run") == 0
+    assert losses("run") == pytest.approx(losses(simulated), abs=1e-4)
+
+
+def test_a_runs_config_runs_it_again(simulated):
+    assert call("simulate", "--config", simulated / "config.yaml", "--output-dir=run") == 0
+    assert losses("run") == pytest.approx(losses(simulated), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("--seed=1", "holds another run: --seed is 1 here, but 365 in the run"),
+        ("--iterations=2", "already holds 8 rounds"),
+        ("--large-model=other", "--large-model: the base weights or tokenizer of"),
+    ],
+)
+def test_another_run_is_refused_and_the_folder_untouched(
+    flags, simulated, tmp_path, capsys, change, message
+):
+    save_tiny(tmp_path / "other", seed=1)
+    run = shutil.copytree(simulated, tmp_path / "run")
+    assert call("simulate", *flags, "--iterations=9", change, "--output-dir", run) == 2
+    assert message in capsys.readouterr().err
+    for name in ("ledger.sqlite", "config.yaml", "metrics.jsonl", "summary.json"):
+        assert (run / name).read_bytes() == (simulated / name).read_bytes()
+
+
+def test_a_loss_that_is_not_finite_never_enters_the_ledger(flags, tmp_path, capsys):
+    assert call("simulate", *flags, "--lr=1e30", "--local-update-steps=1", "--output-dir=run") == 1
+    assert "loss in round 2 is not finite" in capsys.readouterr().err
+    with Ledger(tmp_path / "run") as ledger:
+        assert ledger.rounds == 1
+        assert np.isfinite(ledger.page(0, 1)[0].steps[0].slopes).all()
+
+
+@pytest.mark.parametrize("round", ["3", "best", None])
+def test_an_export_scores_the_same_in_stock_transformers(simulated, capsys, round):
+    scores = lines(simulated, "eval")
+    best = max(scores, key=lambda line: (line["accuracy"], -line["loss"]))
+    expected = {"3": scores[1], "best": best, None: scores[-1]}[round]
+    choice = ["--round", round] if round else []
+    assert call("score", simulated, *choice) == 0
+    scored = json.loads(capsys.readouterr().out)
+    assert call("export", simulated, "out", *choice) == 0
+
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained("out"),
+        AutoTokenizer.from_pretrained("out"),
+    )
+    rows = (TASKS["demo"].source / "validation.tsv").read_text().splitlines()[1:]
+    sentences, labels = zip(*(row.split("\t") for row in rows), strict=True)
+    prompts = tokenizer(
+        [f"{s} It was" for s in sentences], padding=True, padding_side="left", return_tensors="pt"
+    )
+    logits = model(**prompts).logits[:, -1, tokenizer.convert_tokens_to_ids(["bad", "good"])]
+    labels = torch.tensor(list(map(int, labels)))
+    loss = torch.nn.functional.cross_entropy(logits, labels).item()
+    accuracy = (logits.argmax(1) == labels).double().mean().item()
+    assert model.dtype == torch.float32
+    for line in (expected, scored):
+        assert (line["loss"], line["accuracy"]) == pytest.approx((loss, accuracy), abs=1e-5)
+
+
+def test_export_takes_a_dtype_and_overwrites_nothing(simulated, capsys):
+    assert call("export", simulated, "out", "--model-dtype=bfloat16") == 0
+    assert call("export", simulated, "out") == 2
+    assert "already exists" in capsys.readouterr().err
+    assert AutoModelForCausalLM.from_pretrained("out").dtype == torch.bfloat16
+
+
+def test_score_reads_other_data(simulated, tmp_path, capsys):
+    (tmp_path / "val.csv").write_text("text,label\nA good film.,1\nA dull film.,0\nFine.,1\n")
+    assert call("score", simulated, "--data-dir", tmp_path) == 0
+    assert json.loads(capsys.readouterr().out)["examples"] == 3
