@@ -51,7 +51,8 @@ def catching_up(family: str, reference: dict, folder: Path) -> str:
 
 
 def thousand_clients(reference: dict, folder: Path) -> str:
-    return f"{train('simulate', folder, **reference, num_clients=1000, iterations=3).own_memory:.0f} MB"
+    run = train("simulate", folder, **reference, num_clients=1000, iterations=3)
+    return f"{run.own_memory:.0f} MB"
 
 
 def masters_cost(reference: dict, folder: Path) -> str:

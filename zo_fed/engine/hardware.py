@@ -58,10 +58,7 @@ def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1
         if not any(capabilities.get(feature) for feature in _NATIVE_ON_CPU[dtype]):
             log.warning("This CPU has no fast %s, so it computes in float32.", dtype)
             dtype = "float32"
-    # More workers than its share of cores, so that the last client to finish uses the others'.
-    workers = min(local.threads or min(2 * threads, _cores()), _MOST_WORKERS)
-    if not on_cpu or local.offload or local.compile:
-        workers = 1
+    side_by_side = on_cpu and not (local.offload or local.compile)
     return Hardware(
         device,
         getattr(torch, dtype),
@@ -71,7 +68,7 @@ def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1
         if on_cpu
         else 2**32,
         batched=local.compile or not (on_cpu or local.offload),
-        workers=workers,
+        workers=min(threads, _MOST_WORKERS) if side_by_side else 1,
         offload=local.offload,
         compile=local.compile,
     )

@@ -55,14 +55,20 @@ def _shared(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -
 def _in_turn(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:
     """Form each probe's weights in one buffer, which stays in cache for its product."""
     assert overlay.probes is not None
-    base = overlay.base(product.weight)
-    probed = torch.empty_like(base, dtype=dtype)
+    draw, base = overlay.probes.draw, overlay.base(product.weight)
+    buffer = torch.empty_like(base, dtype=dtype)
     biases = overlay.copies(product.bias).to(dtype).expand(len(x), 1, -1) if product.bias else None
+
+    def output(copy: int) -> Tensor:
+        probed = draw.added(product.weight, copy, base, buffer)
+        bias = None if biases is None else biases[copy, 0]
+        return linear(x[copy].to(dtype), product.oriented(probed), bias, product.activation)
+
+    if len(x) == 1:
+        return output(0).float()[None]
     y = x.new_empty(*x.shape[:2], len(product.oriented(base)))
     for copy in range(len(x)):
-        overlay.probes.draw.add(product.weight, copy, base, out=probed)
-        bias = None if biases is None else biases[copy, 0]
-        y[copy] = linear(x[copy].to(dtype), product.oriented(probed), bias, product.activation)
+        y[copy] = output(copy)
     return y
 
 

@@ -101,13 +101,17 @@ class Draw:
         starts = self.offsets[:, numbers] + rows % blocks.rows_each * blocks.width
         return table.unfold(0, blocks.width, 1)[starts].mul_(self.factors[:, numbers, None])
 
-    def add(self, name: str, index: int, base: Tensor, out: Tensor) -> None:
-        """Write `base` plus one key's matrix to `out`, in one sweep over memory."""
+    def added(self, name: str, index: int, base: Tensor, buffer: Tensor) -> Tensor:
+        """`base` plus one key's matrix, formed in `buffer` in one sweep over memory."""
         offsets, factors = self._on_host
-        for number, rows in self.noise.blocks[name]:
+        blocks = self.noise.blocks[name]
+        if not factors[index, blocks.first] and base.dtype == buffer.dtype:
+            return base
+        for number, rows in blocks:
             part, offset = base[rows], offsets[index, number]
             window = self.noise.table[offset : offset + part.numel()].view_as(part)
-            torch.add(part, window, alpha=float(factors[index, number]), out=out[rows])
+            torch.add(part, window, alpha=float(factors[index, number]), out=buffer[rows])
+        return buffer
 
     def sums(self, name: str) -> Iterator[tuple[slice, Tensor]]:
         """The sum of a matrix over all keys, block by block, as (rows, `[rows, width]`)."""
