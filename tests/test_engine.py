@@ -10,7 +10,7 @@ from tests.engines import KEYS, LENGTHS, Bench, random_batch
 from tests.models import CASES, tiny_model
 from zo_fed.engine.architectures import SUPPORTED, check_supported
 from zo_fed.engine.hardware import Hardware, explaining_memory
-from zo_fed.engine.micro_batches import split
+from zo_fed.engine.micro_batches import Sizes, split
 from zo_fed.errors import InputError, RunError
 from zo_fed.zo.addresses import direction_keys
 from zo_fed.zo.directions import FAMILIES
@@ -74,7 +74,9 @@ def test_any_lengths_budget_and_workers_give_the_same_losses(lengths, budget, wo
     st.integers(1, 6),
 )
 def test_passes_cover_everything_once_within_the_budget(sizes, probes, budget, workers):
-    groups, parts = split(sizes, sum(sizes), probes, 0, Hardware(budget=budget, workers=workers))
+    groups, parts = split(
+        Sizes(sizes, sizes, 0, sum(sizes)), probes, Hardware(budget=budget, workers=workers)
+    )
     assert [size for group in groups for size in sizes[group]] == sizes
     assert [probe for part in parts for probe in range(probes)[part]] == list(range(probes))
     for group in groups:

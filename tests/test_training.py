@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 
 import numpy as np
@@ -13,10 +14,12 @@ from tests import oracles
 from tests.commands import call, lines, losses
 from tests.models import save_tiny
 from zo_fed.config.options import Local, Spec
+from zo_fed.config.sources import read_options
 from zo_fed.federation.checkpoints import replay
 from zo_fed.federation.ledger import Ledger
 from zo_fed.tasks.batches import Shares
 from zo_fed.tasks.catalog import TASKS
+from zo_fed.zo import rge
 
 
 def plain_decomfl(spec, sampled):
@@ -191,3 +194,41 @@ def test_score_reads_other_data(simulated, tmp_path, capsys):
     (tmp_path / "val.csv").write_text("text,label\nA good film.,1\nA dull film.,0\nFine.,1\n")
     assert call("score", simulated, "--data-dir", tmp_path) == 0
     assert json.loads(capsys.readouterr().out)["examples"] == 3
+
+
+def test_only_the_trainable_tensors_change(flags, tiny):
+    assert call("simulate", *flags, "--trainable=layers.2.fc1", "--output-dir=run") == 0
+    assert call("export", "run", "out") == 0
+    base, trained = (AutoModelForCausalLM.from_pretrained(n).state_dict() for n in (tiny, "out"))
+    changed = {name for name in base if not base[name].equal(trained[name])}
+    assert changed == {f"model.decoder.layers.2.fc1.{part}" for part in ("weight", "bias")}
+
+
+def test_the_calibrated_rate_follows_autograds_fisher_trace_and_is_stored(tiny, capsys, tmp_path):
+    options = ["--dataset=demo", "--large-model", tiny, "--eval-iterations=2", "--device=cpu"]
+    assert call("simulate", *options, "--iterations=2", "--output-dir=run") == 0
+    spec = read_options({}, tmp_path / "run/config.yaml")[0]
+    assert f"Calibrated --lr={spec.lr:g}," in capsys.readouterr().out
+
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    batch = Shares(spec, None, AutoTokenizer.from_pretrained(tiny)).batch(1, 0, 0)
+    gradients = [
+        torch.autograd.grad(loss, model.parameters(), retain_graph=True)
+        for loss in oracles.stock_losses(model, batch)
+    ]
+    trace = np.mean([sum(part.square().sum() for part in gradient) for gradient in gradients])
+    assert spec.lr == pytest.approx(rge.learning_rate(trace, 5, 0), rel=0.5)
+
+    assert call("simulate", "--iterations=3", "--output-dir=run") == 0
+    assert "Calibrat" not in capsys.readouterr().out
+    assert [line["round"] for line in lines("run", "eval")] == [0, 2, 3]
+    assert lines("run", "round")[-1]["forward_passes"] == 2 * 32 * (17 + 3 * 6)
+
+
+def test_a_diverging_run_stops_and_names_a_round_worth_exporting(flags, capsys):
+    wild = ["--lr=1", "--momentum=0", "--local-update-steps=1", "--iterations=500"]
+    assert call("simulate", *flags, *wild, "--output-dir=run") == 1
+    good = re.search(r"diverged.*the loss rose.*(--round=\d+)", capsys.readouterr().err)[1]
+    assert len(lines("run", "round")) < 100
+    assert call("score", "run", good) == 0
+    assert json.loads(capsys.readouterr().out)["loss"] < 2

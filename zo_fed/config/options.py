@@ -13,6 +13,9 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 MAX_SLOPES = 65_536
 FINGERPRINT = "^[0-9a-f]{32}$"
 
+# 150 directions are as many as fit 2 KB a round. Probes are relative to the weights' size there.
+_FAST_DEFAULTS = {"num_pert": 150, "perturbation": "lowrank", "mu": 0.1, "lr": 0.6}
+
 SHORT_NAMES = {
     f"opt-{size}": f"facebook/opt-{size}"
     for size in ("125m", "350m", "1.3b", "2.7b", "6.7b", "13b", "30b")
@@ -45,7 +48,7 @@ class Options(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """The options that were set, as JSON values, without those left at their default."""
-        return self.model_dump(mode="json", exclude_unset=True)
+        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
 
 class Spec(Options):
@@ -66,16 +69,28 @@ class Spec(Options):
     num_sample_clients: int = option(2, "Clients sampled in each round.", ge=1)
     local_update_steps: int = option(1, "Steps that a client takes in a round.", ge=1)
     train_batch_size: int = option(32, "Examples in a client's step.", ge=1)
-    num_pert: int = option(5, "Directions in a step.", ge=1)
+    method: Literal["rge", "fast"] = option(
+        "rge", "rge is DeComFL as published. fast takes Gauss-Newton steps along cheap directions."
+    )
+    trainable: str | None = option(
+        None,
+        "Comma-separated patterns of the tensors to train, such as 'layers.1[01],!bias'. "
+        "Default: all; with fast, the query, output and MLP matrices of the upper half.",
+    )
+    num_pert: int = option(5, "Directions in a step (with fast, 150 by default).", ge=1)
     grad_estimate_method: Literal["rge-forward", "rge-central"] = option(
         "rge-forward", "Forward or central differences."
     )
     perturbation: Literal["gaussian", "rademacher", "lowrank"] = option(
-        "gaussian", "The family of directions."
+        "gaussian", "The family of directions (with fast, lowrank by default)."
     )
     rank: int = option(1, "Rank of a low-rank direction in each matrix.", ge=1, le=256)
-    mu: float = option(1e-3, "Length of a probe along a direction.", gt=0)
-    lr: float = option(5e-6, "Learning rate.", ge=0)
+    mu: float = option(
+        1e-3, "Length of a probe along a direction (with fast, 0.1 by default).", gt=0
+    )
+    lr: float | None = option(
+        None, "Learning rate. Default: calibrated; with fast, 0.6 of a Gauss-Newton step.", ge=0
+    )
     momentum: float = option(0.0, "Momentum, as in torch.optim.SGD.", ge=0, lt=1)
     weight_decay: float = option(0.0, "Weight decay, as in torch.optim.SGD.", ge=0)
     eval_iterations: int = option(25, "Rounds between evaluations; 0 for none.", ge=0)
@@ -101,13 +116,19 @@ class Spec(Options):
             )
         if {"rank", "perturbation"} <= given and self.rank > 1 and self.perturbation != "lowrank":
             raise InputError(f"--rank={self.rank} needs --perturbation=lowrank")
+        if self.method == "fast" and self.lr and self.lr < 1e-3:
+            raise InputError(
+                f"--lr={self.lr:g} would not move the model: with --method=fast it is a share of a "
+                "Gauss-Newton step. Leave out --lr, --mu and --num-pert for that method's defaults"
+            )
         if self.num_pert * self.local_update_steps > MAX_SLOPES:
             raise InputError(f"--num-pert times --local-update-steps is over {MAX_SLOPES:,}")
 
     def resolved(self) -> "Spec":
         """The spec of a new run: every option set, the defaults that depend on others too."""
         dependent = {"num_sample_clients": min(self.num_sample_clients, self.num_clients)}
-        spec = Spec(**{**self.model_dump(), **dependent, **self.given()})
+        by_method = _FAST_DEFAULTS if self.method == "fast" else {}
+        spec = Spec(**{**self.model_dump(), **dependent, **by_method, **self.given()})
         spec.check()
         return spec
 
@@ -118,10 +139,9 @@ class Spec(Options):
         """
         ours = self.model_dump(mode="json")
         for name, value in given.items():
-            if name in (*free, "large_model") or (name == "fingerprint" and not value):
-                continue
-            if value != ours.get(name):
-                return f"{flag(name)} is {value} here, but {ours.get(name)} in the run"
+            if name not in (*free, "large_model") and value != ours.get(name):
+                theirs = "not set" if ours.get(name) is None else ours[name]
+                return f"{flag(name)} is {value} here, but {theirs} in the run"
         return None
 
 

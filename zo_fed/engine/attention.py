@@ -12,17 +12,29 @@ from zo_fed.engine.packing import Pack
 NAME = "zo_fed_packed"
 
 
-class PackedAttention:
-    """Attention for one pass. Tensors come as `[copies, heads, tokens, head width]`."""
+# Each attention module's keys and values in one unperturbed pass: `[heads, tokens, head width]`.
+Memory = dict[nn.Module, tuple[Tensor, Tensor]]
 
-    def __init__(self, pack: Pack) -> None:
-        self._pack = pack
+
+class PackedAttention:
+    """Attention for one pass. It leaves its keys and values in `memory`, if there is one."""
+
+    def __init__(self, pack: Pack, memory: Memory | None = None) -> None:
+        self._pack, self._memory = pack, memory
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
-        """Returns `[copies, tokens, heads, head width]`."""
+        """From `[copies, heads, tokens, head width]` to `[copies, tokens, heads, head width]`."""
+        if self._memory is not None:
+            self._memory[module] = key[0], value[0]
         copies, heads, _, width = query.shape
         mixed = scaled_dot_product_attention(
             self._in_lanes(query),
@@ -45,13 +57,64 @@ class PackedAttention:
         if (copies, window) not in self._masks:
             owners = self._pack.owners
             slot = torch.arange(owners.shape[1], device=owners.device)
-            distance = slot[:, None] - slot
-            seen = (owners[:, :, None] == owners[:, None, :]) & (distance >= 0)
-            if window:
-                seen &= distance < window
-            mask = torch.where(seen, 0.0, -torch.inf)
+            together = owners[:, :, None] == owners[:, None, :]
+            mask = _causal(torch.where(together, slot[:, None] - slot, -1), window)
             self._masks[copies, window] = mask.repeat(copies, 1, 1)[:, None]
         return self._masks[copies, window]
+
+
+class ReadAttention:
+    """Attention of the read tokens alone: to their remembered contexts, and to one another."""
+
+    def __init__(self, reads: Pack, memory: Memory) -> None:
+        self._pack, self._memory = reads, memory
+
+    def __call__(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        # copies, key heads, query heads in a group, examples, reads (r, s), context, head width
+        reads, contexts = self._pack.targets.shape, self._pack.contexts
+        query = query.unflatten(1, (key.shape[1], -1)).unflatten(3, reads)
+        key, value = key.unflatten(2, reads), value.unflatten(2, reads)
+        past_key, past_value = (past[:, contexts] for past in self._memory[module])
+        scores = torch.cat(
+            [
+                torch.einsum("chgerw,helw->chgerl", query, past_key),
+                torch.einsum("chgerw,chesw->chgers", query, key),
+            ],
+            dim=-1,
+        )
+        shares = torch.add(self._mask(window), scores, alpha=scale).softmax(-1)
+        of_past, of_reads = shares.split([contexts.shape[1], reads[1]], dim=-1)
+        mixed = torch.einsum("chgers,chesw->cerhgw", of_reads, value)
+        mixed += torch.einsum("chgerl,helw->cerhgw", of_past, past_value)
+        return mixed.flatten(3, 4).flatten(1, 2)
+
+    def _mask(self, window: int | None) -> Tensor:
+        """`[examples, reads, context + reads]`"""
+        in_context = self._pack.contexts >= 0
+        past, step = (
+            torch.arange(size, device=in_context.device)
+            for size in (in_context.shape[1], self._pack.targets.shape[1])
+        )
+        own = in_context.sum(1, keepdim=True) + step
+        # An empty slot is put beyond every read, where causality hides it.
+        positions = torch.cat([torch.where(in_context, past, own[:, -1:] + 1), own], dim=1)
+        return _causal(own[:, :, None] - positions[:, None, :], window)
+
+
+Attention = PackedAttention | ReadAttention
+
+
+def _causal(distance: Tensor, window: int | None) -> Tensor:
+    seen = (distance >= 0) & (distance < window) if window else distance >= 0
+    return torch.where(seen, 0.0, -torch.inf)
 
 
 def _attend(
@@ -61,12 +124,12 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    packed_attention: PackedAttention,
-    scaling: float | None = None,
+    zo_fed_attention: Attention,
+    scaling: float,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return packed_attention(query, key, value, scaling, sliding_window), None
+    return zo_fed_attention(module, query, key, value, scaling, sliding_window), None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -1,6 +1,7 @@
 """The engine. Its one question: given a batch and some probes, what are the losses?"""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -9,11 +10,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from zo_fed.engine import attention
+from zo_fed.engine.attention import PackedAttention, ReadAttention
+from zo_fed.engine.costs import Costs
 from zo_fed.engine.hardware import Hardware, explaining_memory
-from zo_fed.engine.leaves import Leaves, Pass
+from zo_fed.engine.leaves import Leaves, Pass, Trunk
 from zo_fed.engine.micro_batches import split
 from zo_fed.engine.overlay import Overlay
-from zo_fed.engine.packing import Pack, pack
+from zo_fed.engine.packing import pack
 from zo_fed.engine.weights import Weights
 from zo_fed.engine.workers import spread
 from zo_fed.tasks.batches import Batch, Example
@@ -31,19 +34,20 @@ class Probes:
     keys: Keys
     lengths: Array
     moved: Combination | None = None
+    # The tokens that the loss does not read stay at w + `moved`.
+    reads_only: bool = False
 
 
 class Engine:
     def __init__(self, model: PreTrainedModel, weights: Weights, hardware: Hardware) -> None:
         self._model, self._weights, self._hardware = model, weights, hardware
         self._leaves = Leaves(model, hardware)
+        self._costs = Costs(model.config, self._leaves.products, weights)
         model.set_attn_implementation(attention.NAME)
+        model.config.pad_token_id = None  # or GPT-2 waits for the device, to look for padding
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(hardware.device))
-        shapes = [weights.exact[each.weight].shape for each in self._leaves.products]
-        self._widest = max(max(shape) for shape in shapes)
-        self._largest = max(shape.numel() for shape in shapes)
         self._run = self._forward
         if hardware.compile:
             self._run = torch.compile(self._forward, mode="reduce-overhead")
@@ -58,66 +62,92 @@ class Engine:
         losses, right = self._outcomes(batch, None)
         return losses[0], right[0]
 
+    def passes(self, batch: Batch, probes: Probes) -> float:
+        """What `losses` costs, in plain forward passes of one example."""
+        return self._costs.passes(
+            batch, len(probes.keys), self._first_stage(probes), probes.reads_only
+        )
+
     def _outcomes(self, batch: Batch, probes: Probes | None) -> Array:
         """Losses and hits, `[2, probes, examples]`, from passes that fit the budget."""
-        hardware, examples = self._hardware, batch.examples
+        hardware, workers = self._hardware, self._hardware.workers
+        count, reads_only = (len(probes.keys), probes.reads_only) if probes else (1, False)
+        dense = bool(probes and not probes.directions.factored)
         groups, parts = split(
-            [self._bytes(example, batch) for example in examples],
-            sum(len(example.tokens) for example in examples),
-            len(probes.keys) if probes else 1,
-            # Batched, each probe's copy of a weight exists at once: in float32, and rounded.
-            6 * self._largest * hardware.batched,
-            hardware,
+            self._costs.sizes(batch, reads_only, dense and hardware.batched), count, hardware
         )
-        packs = [
-            pack(examples[group], batch.answers, hardware.device, hardware.compile)
-            for group in groups
-        ]
-        stages = self._leaves.stage_of
-        first_stage = min(stages[name] for name in probes.directions.names) if probes else 0
 
         @torch.inference_mode()
-        def run(job: tuple[slice, Pack]) -> Tensor:
-            part, packed = job
-            current = Pass(self._overlay(probes, part), packed, part.stop - part.start, first_stage)
-            return self._run(current).clone()  # a CUDA graph would overwrite it
+        def prepare(group: slice) -> Pass:
+            return self._shared_part(batch.examples[group], batch.answers, probes)
 
+        @torch.inference_mode()
+        def run(job: tuple[Pass, slice]) -> Tensor:
+            shared, part = job
+            if probes:
+                terms = probes.directions.terms(probes.keys[part], probes.lengths[part])
+                shared = replace(
+                    shared, overlay=replace(shared.overlay, probes=terms), copies=len(terms)
+                )
+            return self._run(shared).clone()  # a CUDA graph would overwrite it
+
+        columns = []
         with explaining_memory("lower --memory-budget, or use --offload with half precision"):
-            done = iter(spread(run, list(product(parts, packs)), hardware.workers))
-            whole = torch.cat([torch.cat([next(done) for _ in packs], dim=2) for _ in parts], dim=1)
+            # A few groups at a time, as each one's trunk is kept until its probes are done.
+            for start in range(0, len(groups), workers):
+                prepared = spread(prepare, groups[start : start + workers], workers)
+                done = iter(spread(run, list(product(prepared, parts)), workers))
+                columns += [torch.cat([next(done) for _ in parts], dim=1) for _ in prepared]
             # The one point at which the host waits for the device.
-            return np.asarray(whole.cpu().numpy(), dtype=np.float64)
+            return np.asarray(torch.cat(columns, dim=2).cpu().numpy(), dtype=np.float64)
+
+    def _shared_part(
+        self, examples: Sequence[Example], answers: Sequence[int] | None, probes: Probes | None
+    ) -> Pass:
+        """Do the work that all probes share. Returns the pass that finishes it, without probes."""
+        packed = pack(examples, answers, self._hardware.device, self._hardware.compile)
+        depth = self._leaves.depth
+        whole = Pass(Overlay(self._weights), packed, PackedAttention(packed), range(depth))
+        if probes is None:
+            return whole
+        if change := probes.moved:
+            moved = change, probes.directions.terms(change.keys, change.coefficients)
+            whole = replace(whole, overlay=Overlay(self._weights, moved))
+        first = self._first_stage(probes)
+        if not (first or probes.reads_only):
+            return whole
+
+        trunk = Trunk()
+        whole = replace(whole, first_stage=first, trunk=trunk)
+        rest = replace(whole, blocks=range(first, depth))
+        if not probes.reads_only:
+            self._logits(replace(whole, blocks=range(first)))
+            return rest
+        self._logits(replace(whole, attention=PackedAttention(packed, trunk.memory)))
+        if trunk.hidden is not None:
+            trunk.hidden = trunk.hidden[:, packed.reads]
+        reads = packed.of_reads()
+        return replace(rest, pack=reads, attention=ReadAttention(reads, trunk.memory))
 
     def _forward(self, current: Pass) -> Tensor:
-        packed = current.pack
-        self._leaves.cursor.current = current
-        logits = self._model(
-            input_ids=packed.tokens.expand(current.copies_at(0), -1),
-            position_ids=packed.positions[None],
-            logits_to_keep=packed.reads,
-            use_cache=False,
-            packed_attention=attention.PackedAttention(packed),
-        ).logits.unflatten(1, packed.targets.shape)
-        counted = packed.targets >= 0
-        targets = packed.targets.clamp(min=0).expand(current.copies, -1, -1)
+        logits, targets = self._logits(current), current.pack.targets
+        counted = targets >= 0
+        targets = targets.clamp(min=0).expand(current.copies, -1, -1)
         losses = -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
         right = ((logits.argmax(-1) == targets) | ~counted).all(-1)
         return torch.stack([(losses * counted).sum(-1) / counted.sum(-1), right.float()])
 
-    def _overlay(self, probes: Probes | None, part: slice) -> Overlay:
-        if probes is None:
-            return Overlay(self._weights)
-        directions, moved = probes.directions, probes.moved
-        return Overlay(
-            self._weights,
-            (moved, directions.terms(moved.keys, moved.coefficients)) if moved else None,
-            directions.terms(probes.keys[part], probes.lengths[part]),
-        )
+    def _logits(self, current: Pass) -> Tensor:
+        """`[copies, examples, reads, answers]`"""
+        self._leaves.cursor.current, packed = current, current.pack
+        logits: Tensor = self._model(
+            input_ids=packed.tokens.expand(current.copies_at(0), -1),
+            position_ids=packed.positions[None],
+            logits_to_keep=packed.reads,
+            use_cache=False,
+            zo_fed_attention=current.attention,
+        ).logits.unflatten(1, packed.targets.shape)
+        return logits
 
-    def _bytes(self, example: Example, batch: Batch) -> int:
-        """The activations of one copy of an example, at their peak."""
-        config, length = self._model.config, len(example.tokens)
-        logits = config.vocab_size if batch.answers is None else len(batch.answers)
-        # Two of the widest activations, several narrow ones, and a row of the attention mask.
-        per_token = 2 * self._widest + 6 * config.hidden_size + length
-        return int(4 * (length * per_token + 2 * logits * len(example.targets)))
+    def _first_stage(self, probes: Probes) -> int:
+        return min(self._leaves.stage_of[name] for name in probes.directions.names)

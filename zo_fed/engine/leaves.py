@@ -1,11 +1,11 @@
 """Make a Transformers model read an overlay, by replacing the forward of its leaves.
 
 The model's own code runs the pass, on hidden states `[copies, tokens, width]` that hold one copy
-of the batch for each probe. Below the first block that a probe reaches, there is a single copy.
+of the batch for each probe. Blocks below the first that a probe reaches run once, in the trunk.
 """
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from zo_fed.engine import architectures
+from zo_fed.engine.attention import Attention, Memory
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.kernels import ACTIVATIONS, IDENTITY, Activation
 from zo_fed.engine.overlay import Overlay
@@ -22,12 +23,23 @@ from zo_fed.engine.packing import Pack
 from zo_fed.engine.products import Product, multiply
 
 
+@dataclass
+class Trunk:
+    """What all probes of a batch share, from one pass without them."""
+
+    hidden: Tensor | None = None  # as it enters the first stage that they reach
+    memory: Memory = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Pass:
     overlay: Overlay
     pack: Pack
-    copies: int
-    first_stage: int  # from which the copies differ
+    attention: Attention
+    blocks: range  # those that it runs
+    copies: int = 1
+    first_stage: int = 0  # from which the copies differ
+    trunk: Trunk | None = None  # which this pass fills, if it is empty
 
     def copies_at(self, stage: int) -> int:
         return self.copies if stage >= self.first_stage else 1
@@ -76,12 +88,19 @@ class Leaves:
                 module.forward = partial(self._linear, product)  # type: ignore[method-assign]
             else:
                 module.forward = partial(self._pointwise, module, module.forward, own, stage)
-        for stage, block in enumerate(blocks, start=1):
-            block.register_forward_hook(partial(self._branch, stage))
+        self.depth = len(blocks)
+        for stage, block in enumerate(blocks):
+            block.forward = partial(self._block, stage, block.forward)
 
-    def _branch(self, stage: int, block: nn.Module, inputs: Any, hidden: Tensor) -> Tensor:
-        copies = self.cursor.current.copies_at(stage)
-        return hidden.expand(copies, -1, -1).contiguous()
+    def _block(self, stage: int, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        current = self.cursor.current
+        if stage in current.blocks:
+            hidden = forward(hidden, *args, **kwargs)
+        if stage + 1 != current.first_stage or current.trunk is None:
+            return hidden
+        if current.trunk.hidden is None:
+            current.trunk.hidden = hidden
+        return current.trunk.hidden.expand(current.copies, -1, -1).contiguous()
 
     def _lookup(self, name: str, stage: int, indices: Tensor) -> Tensor:
         """Only the rows in use are perturbed. Every copy looks up the same ones."""
@@ -91,7 +110,7 @@ class Leaves:
     def _linear(self, product: Product, x: Tensor) -> Tensor:
         current = self.cursor.current
         by_copy = x.reshape(current.copies_at(product.stage), -1, x.shape[-1])
-        if product.reads_only:
+        if product.reads_only and len(current.pack.reads) < by_copy.shape[1]:
             read = by_copy.index_select(1, current.pack.reads)
             read = multiply(product, read, current.overlay, self._hardware)
             y = read.new_zeros(*by_copy.shape[:2], read.shape[-1]).index_copy_(
@@ -139,7 +158,7 @@ class _WithWeight:
 
 def _replace_lookup(module: nn.Embedding, lookup: Any) -> None:
     """Put `lookup` in the place of `nn.Embedding.forward`, below a subclass's offset or scale."""
-    below = type("OverlayEmbedding", (nn.Embedding,), {"forward": staticmethod(lookup)})
+    below = type("OverlayEmbedding", (nn.Embedding,), {"forward": lambda _, rows: lookup(rows)})
     kind = type(module)
     module.__class__ = below if kind is nn.Embedding else type(kind.__name__, (kind, below), {})
 

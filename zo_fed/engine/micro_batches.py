@@ -1,6 +1,7 @@
 """Split examples and probes into passes that fit a memory budget and keep every worker busy."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from zo_fed.engine.hardware import Hardware
@@ -9,23 +10,32 @@ from zo_fed.engine.hardware import Hardware
 _FEWEST_TOKENS = 96
 
 
-def split(
-    sizes: Sequence[int], tokens: int, probes: int, per_probe: int, hardware: Hardware
-) -> tuple[list[slice], list[slice]]:
-    """Groups of examples and parts of the probes; each pair of them is one pass.
+@dataclass(frozen=True)
+class Sizes:
+    """The bytes that a batch takes in a pass."""
 
-    One copy of an example takes `sizes[i]` bytes, and each probe in a pass `per_probe` more.
-    """
-    groups = _fitting(sizes, hardware.budget)
+    whole: Sequence[int]  # each example, through the whole model once
+    probed: Sequence[int]  # each example, for each probe
+    per_probe: int  # each probe, whatever the examples
+    tokens: int
+
+
+def split(sizes: Sizes, probes: int, hardware: Hardware) -> tuple[list[slice], list[slice]]:
+    """Groups of examples and parts of the probes; each pair of them is one pass."""
+    workers = hardware.workers
+    groups = _fitting(sizes.whole, hardware.budget)
+    # The workers divide the examples if the probes share a trunk, which is then divided too.
+    shared = sizes.probed != sizes.whole
     while True:
-        largest = max(sum(sizes[group]) for group in groups)
-        fewest_parts = -(-probes // max(1, hardware.budget // (largest + per_probe)))
-        for parts in range(fewest_parts, min(probes, fewest_parts + hardware.workers) + 1):
-            if _balanced(len(groups) * parts, hardware.workers):
-                return groups, _even([1] * probes, parts)
-        finer = _even(sizes, len(groups) + 1)
-        if len(finer) <= len(groups) or tokens < _FEWEST_TOKENS * len(finer):
-            return groups, _even([1] * probes, min(probes, max(fewest_parts, hardware.workers)))
+        largest = max(sum(sizes.probed[group]) for group in groups) + sizes.per_probe
+        fewest_parts = -(-probes // max(1, hardware.budget // largest))
+        if len(groups) >= workers or not shared:
+            for parts in range(fewest_parts, min(probes, fewest_parts + workers) + 1):
+                if _balanced(len(groups) * parts, workers):
+                    return groups, _even([1] * probes, parts)
+        finer = _even(sizes.whole, len(groups) + 1)
+        if len(finer) <= len(groups) or sizes.tokens < _FEWEST_TOKENS * len(finer):
+            return groups, _even([1] * probes, min(probes, max(fewest_parts, workers)))
         groups = finer
 
 

@@ -6,7 +6,7 @@ a few whole examples.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,6 +29,13 @@ class Pack:
     reads: Tensor  # [examples * reads]: the tokens at which the loss reads logits
     targets: Tensor  # [examples, reads]; -1 where an example has fewer reads
     answers: Tensor | None  # the tokens whose logits it reads; None for all
+    contexts: Tensor  # [examples, length]: the tokens before an example's first read, then -1
+
+    def of_reads(self) -> "Pack":
+        """The tokens that the loss reads, example by example, as if they were all."""
+        tokens, positions = self.tokens[self.reads], self.positions[self.reads]
+        reads = torch.arange(len(tokens), device=tokens.device)
+        return replace(self, tokens=tokens, positions=positions, reads=reads)
 
 
 def pack(
@@ -43,7 +50,7 @@ def pack(
     lanes, owners = [0] * (lane_count * length), [-1] * (lane_count * length)
     known: dict[tuple[int, int], int] = {}  # (previous token's number, token) to its own number
     rows: list[tuple[int, int, int]] = []  # token, position, slot
-    reads, targets = [], []
+    reads, targets, contexts = [], [], []
     for owner, (example, start) in enumerate(zip(examples, starts, strict=True)):
         number = -1
         for position, token in enumerate(example.tokens):
@@ -53,6 +60,8 @@ def pack(
             lanes[start + position], owners[start + position] = number, owner
         end, spare = start + len(example.tokens), most_reads - len(example.targets)
         reads.append(lanes[end - len(example.targets) : end] + [number] * spare)
+        context = lanes[start : end - len(example.targets)]
+        contexts.append(context + [-1] * (length - len(context)))
         targets.append([*example.targets] + [-1] * spare)
     if bucketed:
         rows += rows[:1] * (-len(rows) % _TOKEN_BUCKET)
@@ -70,6 +79,7 @@ def pack(
         tensor(reads).flatten(),
         tensor(targets),
         None if answers is None else tensor(answers),
+        tensor(contexts),
     )
 
 

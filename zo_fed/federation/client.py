@@ -1,7 +1,7 @@
-"""A client's part in a round: local steps on scratch state, reported as slopes."""
+"""A client's part in a round: local steps on scratch state, reported as a few scalars."""
 
 from collections.abc import Sequence
-from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from zo_fed.engine.forward import Probes
 from zo_fed.federation.replica import Replica
 from zo_fed.protocol import Instruction, Measurement, Step
 from zo_fed.tasks.batches import Batch, Shares
-from zo_fed.zo.addresses import Keys, direction_keys
+from zo_fed.zo import addresses, rge
+from zo_fed.zo.addresses import Keys
 from zo_fed.zo.estimators import ESTIMATORS, Array
 from zo_fed.zo.update import Trajectory
 
@@ -17,6 +18,8 @@ from zo_fed.zo.update import Trajectory
 def measure(replica: Replica, shares: Shares, instruction: Instruction) -> list[Measurement]:
     """One measurement for each of the instruction's places."""
     places = instruction.places
+    if instruction.kind == Instruction.CALIBRATE:
+        return [_curvature(replica, shares, place) for place in places]
     # Until their local steps part them, clients stand at the same point and can share passes.
     groups = [places] if replica.spec.local_update_steps == 1 else [[place] for place in places]
     return [m for group in groups for m in _local_steps(replica, shares, instruction, group)]
@@ -25,35 +28,50 @@ def measure(replica: Replica, shares: Shares, instruction: Instruction) -> list[
 def _local_steps(
     replica: Replica, shares: Shares, instruction: Instruction, places: Sequence[int]
 ) -> list[Measurement]:
-    spec, round = replica.spec, instruction.base_round + 1
-    estimate = ESTIMATORS[spec.grad_estimate_method]
+    spec, method, round = replica.spec, replica.method, instruction.base_round + 1
     measurements = [Measurement() for _ in places]
     trajectory = replica.at_rest()
     for step in range(spec.local_update_steps):
-        keys = direction_keys(spec.seed, round, step, spec.num_pert)
+        keys = addresses.direction_keys(spec.seed, round, step, spec.num_pert)
         batches = [shares.batch(round, place, step) for place in places]
-        meter = _Meter(replica, batches, trajectory)
-        losses, slopes = estimate(meter.losses, keys, spec.mu)
-        for measurement, own in zip(measurements, meter.columns, strict=True):
-            measurement.steps.append(Step(slopes=slopes[:, own].mean(axis=1)))
-            measurement.loss += losses[own].mean() / spec.local_update_steps
-            measurement.forward_passes += meter.passes * (own.stop - own.start)
-        trajectory = trajectory.step(keys, slopes.mean(axis=1), instruction.lr)
+        estimates = _estimate(replica, batches, keys, trajectory)
+        for measurement, (losses, slopes, passes) in zip(measurements, estimates, strict=True):
+            if not np.isfinite(slopes).all():  # for the master to stop the run over
+                losses, slopes = np.full_like(losses, np.inf), np.zeros_like(slopes)
+            report = method.report(losses, slopes)
+            measurement.steps.append(Step(slopes=report))
+            measurement.loss += losses.mean() / spec.local_update_steps
+            measurement.forward_passes += passes
+        trajectory = trajectory.step(keys, method.aggregate(report[None]), instruction.lr)
     return measurements
 
 
-class _Meter:
-    """The losses of some batches near one point, and the passes that each example has cost."""
+def _curvature(replica: Replica, shares: Shares, place: int) -> Measurement:
+    keys = addresses.keys(rge.CALIBRATION_DIRECTIONS, replica.spec.seed, "calibration", place)
+    [(losses, slopes, passes)] = _estimate(
+        replica, [shares.batch(0, place, 0)], keys, replica.at_rest()
+    )
+    return Measurement(
+        steps=[Step(slopes=[float(np.mean(slopes**2))])], loss=losses.mean(), forward_passes=passes
+    )
 
-    def __init__(self, replica: Replica, batches: Sequence[Batch], trajectory: Trajectory) -> None:
-        self._batch = Batch([e for batch in batches for e in batch.examples], batches[0].answers)
-        self._engine = replica.engine
-        moved = trajectory.change if len(trajectory.keys) else None
-        self._probes = partial(Probes, replica.directions, moved=moved)
-        ends = np.cumsum([len(batch.examples) for batch in batches]).tolist()
-        self.columns = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-        self.passes = 0.0
 
-    def losses(self, keys: Keys, lengths: Array) -> Array:
-        self.passes += len(keys)
-        return self._engine.losses(self._batch, self._probes(keys, lengths))
+def _estimate(
+    replica: Replica, batches: Sequence[Batch], keys: Keys, trajectory: Trajectory
+) -> list[tuple[Array, Array, float]]:
+    """For each batch: losses `[examples]`, slopes `[directions, examples]`, and their cost."""
+    together = Batch([e for batch in batches for e in batch.examples], batches[0].answers)
+    moved = trajectory.change if len(trajectory.keys) else None
+    passes = np.zeros(len(batches))
+
+    def losses_at(keys: Keys, lengths: Array) -> Array:
+        probes = Probes(replica.directions, keys, lengths, moved, replica.method.reads_only)
+        passes[:] += [replica.engine.passes(batch, probes) for batch in batches]
+        return replica.engine.losses(together, probes)
+
+    with np.errstate(invalid="ignore"):
+        losses, slopes = ESTIMATORS[replica.spec.grad_estimate_method](
+            losses_at, keys, replica.spec.mu
+        )
+    cuts = list(accumulate(len(batch.examples) for batch in batches[:-1]))
+    return list(zip(np.split(losses, cuts), np.split(slopes, cuts, axis=1), passes, strict=True))

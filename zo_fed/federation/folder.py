@@ -30,14 +30,20 @@ class RunFolder:
 
     def begin(self, fingerprint: str) -> None:
         """Record the spec, now that a participant has shown that it can run it."""
-        self.spec = self.spec.model_copy(update={"fingerprint": fingerprint})
-        self.ledger.set_spec(self.spec)
-        options = self.spec.model_dump(mode="json") | self.local.model_dump(
-            mode="json", include={"data_dir"}
-        )
-        self._replace(CONFIG, [as_yaml({k: v for k, v in options.items() if v is not None})])
+        if not self.ledger.rounds:
+            self.ledger.clear_scores()  # round 0 of an abandoned start
+        self.settle(fingerprint=fingerprint)
         self._rewrite_metrics()
         (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def settle(self, **options: Any) -> None:
+        """Store the spec, with options that the run has found out for itself."""
+        self.spec = self.spec.model_copy(update=options)
+        self.ledger.set_spec(self.spec)
+        data = self.local.model_dump(mode="json", include={"data_dir"}, exclude_none=True)
+        self._replace(
+            CONFIG, [as_yaml(self.spec.model_dump(mode="json", exclude_none=True) | data)]
+        )
 
     def add_round(self, entry: Entry, line: Line) -> None:
         self.ledger.append(entry, line)
@@ -64,7 +70,7 @@ class RunFolder:
         stored, changes = self.ledger.spec(), given.given()
         if conflict := stored.conflict(changes, free=("iterations",)):
             raise InputError(f"{self.path} holds another run: {conflict}")
-        spec = stored.model_copy(update={k: v for k, v in changes.items() if v is not None})
+        spec = stored.model_copy(update=changes)
         if spec.iterations < self.ledger.rounds:
             raise InputError(
                 f"--iterations is {spec.iterations}, but {self.path} already holds "

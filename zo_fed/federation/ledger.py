@@ -83,8 +83,10 @@ class Ledger:
         with self._guard(), self._db:
             self._db.execute("DELETE FROM run")
             self._db.execute("INSERT INTO run VALUES (?, ?)", (text, zlib.crc32(text.encode())))
-            if not self.rounds:  # a score of round 0 may be from an abandoned start
-                self._db.execute("DELETE FROM scores")
+
+    def clear_scores(self) -> None:
+        with self._guard(), self._db:
+            self._db.execute("DELETE FROM scores")
 
     def append(self, entry: Entry, line: Line) -> None:
         data = entry.SerializeToString()

@@ -4,17 +4,21 @@ import asyncio
 import logging
 import math
 import time
+from statistics import fmean
 
 import numpy as np
 
-from zo_fed.errors import RunError
+from zo_fed.errors import InputError, RunError
+from zo_fed.federation.divergence import DivergenceWatch
 from zo_fed.federation.folder import RunFolder
 from zo_fed.federation.ledger import score_line
 from zo_fed.federation.race import race
 from zo_fed.federation.roster import Roster
 from zo_fed.protocol import Entry, Goodbye, Instruction, Measurement, Step
 from zo_fed.report.progress import Progress
+from zo_fed.zo import rge
 from zo_fed.zo.addresses import choose
+from zo_fed.zo.methods import METHODS
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,7 @@ class Master:
         self.folder, self.roster = folder, Roster(folder, progress.waiting)
         self._spec, self._ledger = folder.spec, folder.ledger
         self._progress, self._lockstep = progress, lockstep
+        self._method, self._watch = METHODS[folder.spec.method], DivergenceWatch(folder.ledger)
         self._passes = folder.totals(self._ledger.rounds)["forward_passes"]
         self._unscored: asyncio.Queue[int] = asyncio.Queue()
         scored = {line["round"] for line in self._ledger.scores()} if self._ledger.rounds else set()
@@ -63,25 +68,45 @@ class Master:
             origin = origin or start - self.folder.totals(round - 1)["train_seconds"]
 
             clients = choose(spec.num_sample_clients, spec.num_clients, spec.seed, "clients", round)
-            instruction = Instruction(base_round=round - 1, lr=spec.lr)
-            measurements = await self.roster.measure(clients, instruction)
-            entry = Entry(
-                round=round, lr=spec.lr, steps=self._aggregate(round, clients, measurements)
-            )
+            lr = await self._learning_rate(clients) * self._method.schedule(round)
+            measurements = await self._collect(clients, Instruction(base_round=round - 1, lr=lr))
+            entry = Entry(round=round, lr=lr, steps=self._aggregate(measurements))
             self._store(entry, clients, measurements, start, origin)
             self.roster.announce()
 
             if self._is_checkpoint(round):
                 self._unscored.put_nowait(round)
 
-    def _aggregate(
-        self, round: int, clients: list[int], measurements: list[Measurement]
-    ) -> list[Step]:
-        slopes = np.array([[step.slopes for step in m.steps] for m in measurements])
-        for client, own, measurement in zip(clients, slopes, measurements, strict=True):
-            if not np.isfinite([*own.flat, measurement.loss, measurement.forward_passes]).all():
-                raise self._not_finite(f"client {client}'s loss in round {round}")
-        return [Step(slopes=step) for step in slopes.mean(axis=0).tolist()]
+    async def _learning_rate(self, clients: list[int]) -> float:
+        spec = self.folder.spec
+        if spec.lr is not None:
+            return spec.lr
+        self._progress.waiting("Calibrating the learning rate")
+        measurements = await self._collect(clients, Instruction(kind=Instruction.CALIBRATE))
+        curvature = fmean(measurement.steps[0].slopes[0] for measurement in measurements)
+        if curvature <= 0:
+            raise InputError(
+                "the loss does not change along any direction; see --trainable and --mu"
+            )
+        lr = rge.learning_rate(curvature, spec.num_pert, spec.momentum)
+        self.folder.settle(lr=lr)
+        log.info("Calibrated --lr=%g, from a curvature of %.3g", lr, curvature)
+        return lr
+
+    async def _collect(self, clients: list[int], instruction: Instruction) -> list[Measurement]:
+        measurements = await self.roster.measure(clients, instruction)
+        for client, measured in zip(clients, measurements, strict=True):
+            scalars = [value for step in measured.steps for value in step.slopes]
+            if not np.isfinite([*scalars, measured.loss, measured.forward_passes]).all():
+                round = instruction.base_round + 1
+                raise self._watch.error(f"client {client}'s loss in round {round} is not finite")
+            self._passes += measured.forward_passes
+        return measurements
+
+    def _aggregate(self, measurements: list[Measurement]) -> list[Step]:
+        steps = zip(*(measurement.steps for measurement in measurements), strict=True)
+        reports = (np.array([list(own.slopes) for own in step]) for step in steps)
+        return [Step(slopes=self._method.aggregate(step).tolist()) for step in reports]
 
     def _store(
         self,
@@ -92,11 +117,11 @@ class Master:
         origin: float,
     ) -> None:
         now = time.perf_counter()
-        self._passes += sum(measurement.forward_passes for measurement in measurements)
+        loss = fmean(measurement.loss for measurement in measurements)
         line = {
             "event": "round",
             "round": entry.round,
-            "loss": sum(measurement.loss for measurement in measurements) / len(measurements),
+            "loss": loss,
             "seconds": round(now - start, 6),
             "clients": clients,
             "train_seconds": round(now - origin, 6),
@@ -106,13 +131,14 @@ class Master:
         }
         self.folder.add_round(entry, line)
         self._progress.trained(line)
+        self._watch.see(loss)
 
     async def _evaluate(self) -> None:
         while True:
             round = await self._unscored.get()
             score = await self.roster.score(round)
             if not math.isfinite(score.loss + score.accuracy):
-                raise self._not_finite(f"the validation loss after round {round}")
+                raise self._watch.error(f"the validation loss after round {round} is not finite")
             line = score_line(round, score) | {
                 "forward_passes": self.folder.totals(round)["forward_passes"]
             }
@@ -131,9 +157,3 @@ class Master:
     def _is_checkpoint(self, round: int) -> bool:
         every = self._spec.eval_iterations
         return bool(every) and (round % every == 0 or round == self._spec.iterations)
-
-    def _not_finite(self, what: str) -> RunError:
-        return RunError(
-            f"{what} is not finite, so the run stopped with {self._ledger.rounds} rounds stored; "
-            "try a lower --lr or --mu, or --model-dtype=float32"
-        )

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from zo_fed.config.options import Spec
+from zo_fed.engine import trainable
 from zo_fed.engine.architectures import longest_prompt
 from zo_fed.engine.forward import Engine
 from zo_fed.engine.hardware import Hardware, explaining_memory
@@ -16,6 +16,7 @@ from zo_fed.errors import InputError
 from zo_fed.protocol import Entry
 from zo_fed.zo.addresses import direction_keys
 from zo_fed.zo.directions import Directions
+from zo_fed.zo.methods import METHODS
 from zo_fed.zo.update import Trajectory
 
 # Directions folded into one pass over the weights. Each takes 12 bytes per block of noise.
@@ -36,12 +37,21 @@ class Replica:
             raise InputError(
                 f"--max-length={spec.max_length} is over the model's {limit} positions"
             )
-        self.directions = self._directions_on(hardware.device)
-        self._home_directions = (
-            self.directions
-            if hardware.home == hardware.device
-            else self._directions_on(hardware.home)
-        )
+
+        self.method = METHODS[spec.method]
+        if self.method.upper_matrices and spec.trainable is None:
+            tensors = trainable.upper_matrices(self.model)
+        else:
+            tensors = trainable.matching(
+                self.model, "*" if spec.trainable is None else spec.trainable
+            )
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        scales = trainable.relative_scales(tensors) if self.method.relative else {}
+        on = {
+            device: Directions(spec.perturbation, spec.rank, shapes, device, scales)
+            for device in {hardware.device, hardware.home}
+        }
+        self.directions, self._home_directions = on[hardware.device], on[hardware.home]
 
     @cached_property
     def engine(self) -> Engine:
@@ -69,7 +79,3 @@ class Replica:
     def _advance(self, trajectory: Trajectory) -> None:
         with explaining_memory(_TOO_LARGE):
             self.weights.advance(trajectory, self._home_directions)
-
-    def _directions_on(self, device: torch.device) -> Directions:
-        shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
-        return Directions(self.spec.perturbation, self.spec.rank, shapes, device)

@@ -22,6 +22,7 @@ from zo_fed.protocol import (
     Up,
     Welcome,
 )
+from zo_fed.zo.methods import METHODS
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +154,7 @@ class Roster:
             given = dict(json.loads(hello.options))
         except (ValueError, TypeError, RecursionError):
             raise Refusal("its options are not a JSON object") from None
-        if conflict := spec.conflict(given):
+        if conflict := spec.conflict(given, free=() if spec.fingerprint else ("fingerprint",)):
             raise Refusal(conflict)
         if not peer.places:
             self._seat(peer, [self._free_place(hello.role)])
@@ -199,7 +200,8 @@ class Roster:
             raise Refusal(f"it answered for round {reply.base_round}, not {asked.base_round}")
         spec = self._folder.spec
         shape = [[len(step.slopes) for step in m.steps] for m in reply.measurements]
-        if shape != [[spec.num_pert] * spec.local_update_steps] * len(asked.places):
+        steps = [METHODS[spec.method].report_size(spec.num_pert)] * spec.local_update_steps
+        if shape != [[1] if asked.kind == Instruction.CALIBRATE else steps] * len(asked.places):
             raise Refusal("its reply has the wrong number of slopes")
         if reply.HasField("score") != (asked.kind == Instruction.SCORE):
             raise Refusal("its reply is of the wrong kind")

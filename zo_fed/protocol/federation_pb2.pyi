@@ -88,8 +88,10 @@ class Instruction(_message.Message):
         __slots__ = ()
         MEASURE: _ClassVar[Instruction.Kind]
         SCORE: _ClassVar[Instruction.Kind]
+        CALIBRATE: _ClassVar[Instruction.Kind]
     MEASURE: Instruction.Kind
     SCORE: Instruction.Kind
+    CALIBRATE: Instruction.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]

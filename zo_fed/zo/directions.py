@@ -39,36 +39,33 @@ def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
 
 
 class Directions:
-    """One family's directions in the space of some named tensors."""
+    """One family's directions in the space of some named tensors, each tensor times its scale."""
 
     def __init__(
-        self, family: str, rank: int, shapes: Mapping[str, Sequence[int]], device: torch.device
+        self,
+        family: str,
+        rank: int,
+        shapes: Mapping[str, Sequence[int]],
+        device: torch.device,
+        scales: Mapping[str, float] | None = None,
     ) -> None:
-        self.rank = rank
         self.names = frozenset(shapes)
         self.factored = frozenset(
             name for name, shape in shapes.items() if FAMILIES[family].factored and len(shape) > 1
         )
         matrices: dict[str, tuple[int, int]] = {}
+        sizes: dict[str, float] = {}  # of the matrices that take the coefficient; v does not
         for name, shape in shapes.items():
-            rows, width = as_matrix(shape)
+            (rows, width), scale = as_matrix(shape), (scales or {}).get(name, 1.0)
             if name in self.factored:
                 matrices |= {f"{name}/u": (rows, rank), f"{name}/v": (width, rank)}
+                sizes[f"{name}/u"] = scale / rank**0.5
             else:
-                matrices[name] = (rows, width)
+                matrices[name], sizes[name] = (rows, width), scale
         self.noise = Noise(FAMILIES[family].table(), matrices, device)
-
-        # The coefficient goes on each dense block and on u, never on v.
-        self._takes_coefficient = np.array(
-            [not name.endswith("/v") for name, blocks in self.noise.blocks.items() for _ in blocks]
-        )
-        self._scale = np.array(
-            [
-                rank**-0.5 if name.endswith("/u") else 1.0
-                for name, blocks in self.noise.blocks.items()
-                for _ in blocks
-            ]
-        )
+        owners = [name for name, blocks in self.noise.blocks.items() for _ in blocks]
+        self._takes_coefficient = np.array([name in sizes for name in owners])
+        self._scale = np.array([sizes.get(name, 1.0) for name in owners])
 
     def terms(self, keys: Keys, coefficients: NDArray[np.floating]) -> "Terms":
         per_block = np.where(self._takes_coefficient, coefficients[:, None] * self._scale, 1.0)

@@ -1,0 +1,119 @@
+"""The code that a GPU runs. Tests marked `gpu` need one; the others run its path on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.commands import call, finish, losses
+from tests.engines import KEYS, LENGTHS, Bench, random_batch
+from tests.models import tiny_model
+from zo_fed.zo.addresses import direction_keys
+from zo_fed.zo.update import Trajectory
+
+CUDA = torch.device("cuda")
+STEP = Trajectory(0.9, 0.1).step(KEYS, np.array([1, -2, 3.0]), 0.01)
+
+
+class OnDevice(TorchDispatchMode):
+    """Lets the `meta` device stand in for a GPU, and counts the host's waits for it."""
+
+    waits = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [a for a in torch.utils._pytree.tree_leaves(args) if isinstance(a, torch.Tensor)]
+        if (
+            operation is torch.ops.aten._to_copy.default
+            or operation.overloadpacket is torch.ops.aten.to
+        ):
+            target = (kwargs or {}).get("device")
+            if args[0].is_meta and target == torch.device("cpu"):
+                self.waits += 1
+                return torch.zeros(args[0].shape)
+        assert len({t.device for t in tensors if t.dim()}) <= 1, operation
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("case", ["opt-350m", "gpt2", "gemma3"])
+@pytest.mark.parametrize(("family", "reads_only"), [("gaussian", False), ("lowrank", True)])
+def test_a_step_stays_on_its_device_and_waits_for_it_once(case, family, reads_only):
+    bench = Bench(
+        tiny_model(case),
+        family,
+        device=torch.device("meta"),
+        dtype=torch.float16,
+        batched=True,
+        budget=2**16,
+    )
+    with OnDevice() as mode:
+        bench.weights.advance(STEP, bench.directions)
+        measured = bench.losses(random_batch(), moved=STEP.change, reads_only=reads_only)
+    assert (measured.shape, mode.waits) == ((3, 7), 1)
+
+
+@pytest.mark.parametrize(("case", "family"), [("opt", "gaussian"), ("llama", "lowrank")])
+def test_one_compiled_graph_serves_other_batches_and_directions(monkeypatch, case, family):
+    counter, compile = CompileCounterWithBackend("eager"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **_: compile(function, backend=counter, fullgraph=True)
+    )
+    torch.compiler.reset()
+    model = tiny_model(case, num_hidden_layers=1)
+    plain, compiled = Bench(model, family), Bench(model, family, batched=True, compile=True)
+    for round, lengths in enumerate([(9, 3, 12), (4, 15, 2), (7, 7, 7)]):
+        probes = random_batch(lengths, seed=round), direction_keys(0, round, 0, 3), LENGTHS
+        np.testing.assert_allclose(compiled.losses(*probes), plain.losses(*probes), atol=2e-5)
+        for bench in (plain, compiled):
+            bench.weights.advance(STEP, bench.directions)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["opt", "opt-350m", "gpt2", "llama", "gemma3"])
+@pytest.mark.parametrize(
+    ("family", "reads_only"), [("gaussian", False), ("lowrank", False), ("lowrank", True)]
+)
+@pytest.mark.parametrize(
+    ("mode", "tolerance"),
+    [
+        ({"batched": True}, 1e-4),
+        ({"batched": True, "dtype": torch.float16}, 1e-2),
+        ({"batched": True, "dtype": torch.bfloat16}, 1e-1),
+        ({"offload": True, "dtype": torch.float16}, 1e-2),
+    ],
+)
+def test_a_gpu_measures_what_the_cpu_does(case, family, reads_only, mode, tolerance):
+    model = tiny_model(case)
+    measured = (
+        bench.losses(random_batch(), reads_only=reads_only)
+        for bench in (Bench(model, family, device=CUDA, **mode), Bench(model, family))
+    )
+    np.testing.assert_allclose(*measured, atol=tolerance)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_measure_what_the_cpu_does():
+    model = tiny_model()
+    plain, compiled = Bench(model), Bench(model, device=CUDA, batched=True, compile=True)
+    for round in range(5):
+        probes = random_batch(seed=round), direction_keys(0, round, 0, 3), LENGTHS
+        np.testing.assert_allclose(compiled.losses(*probes), plain.losses(*probes), atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gaussian", "rademacher", "lowrank"])
+@pytest.mark.parametrize("count", [5, 2000])
+def test_a_gpu_replays_to_the_cpus_weights(family, count):
+    model, keys = tiny_model(), direction_keys(0, 1, 0, count)
+    gpu, cpu = Bench(model, family, device=CUDA), Bench(model, family)
+    for bench in (gpu, cpu):
+        bench.weights.advance(STEP.step(keys, np.ones(count), 0.1), bench.directions)
+    torch.testing.assert_close(gpu.weights.exact, cpu.weights.exact, check_device=False)
+
+
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_equals_the_cpus_simulation(start, flags, simulated):
+    finish(start("run", *flags, "--device=auto", "--output-dir=run"))
+    assert losses("run") == pytest.approx(losses(simulated), abs=1e-3)
+    assert call("export", "run", "out", "--device=cuda") == 0

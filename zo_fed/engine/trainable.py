@@ -1,0 +1,53 @@
+"""Which tensors are trained, and how large a direction is in each."""
+
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from zo_fed.engine.architectures import KEY_VALUE_PRODUCTS, blocks_of
+from zo_fed.errors import InputError
+
+
+def matching(model: PreTrainedModel, patterns: str) -> dict[str, Tensor]:
+    """The tensors that comma-separated patterns choose, in order; `!` takes some out again.
+
+    A pattern matches whole parts of a name: `layers.1` is not found in `layers.10.fc1.weight`.
+    """
+    # A tied tensor answers to each of its names.
+    names = dict(model.named_parameters(remove_duplicate=False))
+    listed = [pattern.strip() for pattern in patterns.split(",") if pattern.strip()]
+    chosen = set(names.values()) if listed and listed[0].startswith("!") else set()
+    for pattern in listed:
+        glob = f"*.{pattern.removeprefix('!').strip('.')}.*"
+        found = {tensor for name, tensor in names.items() if fnmatchcase(f".{name}.", glob)}
+        if not found:
+            sample = list(names)[len(names) // 2]
+            raise InputError(f'--trainable: "{pattern}" matches no tensor; one is named {sample}')
+        chosen = chosen - found if pattern.startswith("!") else chosen | found
+    if not chosen:
+        raise InputError(f'--trainable: "{patterns}" leaves nothing to train')
+    return {name: tensor for name, tensor in model.named_parameters() if tensor in chosen}
+
+
+def upper_matrices(model: PreTrainedModel) -> dict[str, Tensor]:
+    """In the upper half of the blocks, the matrices that make no keys or values."""
+    blocks = blocks_of(model)
+    upper = {tensor for block in blocks[len(blocks) // 2 :] for tensor in block.parameters()}
+    return {
+        name: tensor
+        for name, tensor in model.named_parameters()
+        if tensor in upper and tensor.dim() > 1 and name.split(".")[-2] not in KEY_VALUE_PRODUCTS
+    }
+
+
+def relative_scales(tensors: dict[str, Tensor]) -> dict[str, float]:
+    """Each tensor's root mean square, over the root of their number."""
+    # On the host and in float64, so that every replica gets the same to far below float32's step.
+    norms = {
+        name: torch.linalg.vector_norm(t.cpu(), dtype=torch.float64) for name, t in tensors.items()
+    }
+    return {
+        name: norms[name].item() / (t.numel() * len(tensors)) ** 0.5 for name, t in tensors.items()
+    }
