@@ -11,7 +11,7 @@ RGE = Method(
 # With a few clients, this many each measure the curvature to about a quarter.
 CALIBRATION_DIRECTIONS = 16
 # Fitted once, to the best rate of a sweep on SST-2; docs/method.md has the figures.
-_SHARE_OF_STABLE_RATE = 0.01
+_SHARE_OF_STABLE_RATE = 0.02
 
 
 def learning_rate(curvature: float, directions: int, momentum: float) -> float:
