@@ -23,6 +23,15 @@ lint: $(VENV)/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.speed
+
+# Needs no network, so it installs nothing: it uses the environment that is there.
+gpu: RUN = $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON))
+gpu:
+	$(RUN) -m pytest -m gpu
+	$(RUN) -m benchmarks.speed --device cuda
+
 proto: $(PROTO_VENV)/.ready
 	$(call PROTOC,.)
 

@@ -3,14 +3,20 @@
 import json
 import random
 import tempfile
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
-
-from filelock import FileLock
+from unittest.mock import patch
 
 from benchmarks.fixtures import write_split
-from benchmarks.runs import train
+from benchmarks.runs import read_lines, train
+from zo_fed.config.sources import read_options
+from zo_fed.launch.hosting import run_until_signalled
+from zo_fed.launch.simulation import simulate
 from zo_fed.tasks.catalog import SST2, load_split
+from zo_fed.zo.addresses import shuffle
+from zo_fed.zo.method import Method
+from zo_fed.zo.methods import METHODS
 
 STORE = Path(__file__).parent / "results" / "curves.json"
 COLUMNS = ("round", "forward_passes", "seconds", "loss", "accuracy")
@@ -23,30 +29,51 @@ def stored() -> dict[str, list[dict]]:
 
 def keep(name: str, points: list[dict]) -> None:
     STORE.parent.mkdir(exist_ok=True)
-    with FileLock(Path(tempfile.gettempdir(), "zo-fed-curves.lock")):
-        lines = [
-            f"{json.dumps(key)}: {json.dumps([[round(p[c], 4) for c in COLUMNS] for p in curve])}"
-            for key, curve in sorted((stored() | {name: points}).items())
-        ]
-        STORE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    lines = [
+        f"{json.dumps(key)}: {json.dumps([[round(p[c], 4) for c in COLUMNS] for p in curve])}"
+        for key, curve in sorted((stored() | {name: points}).items())
+    ]
+    STORE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def curve(name: str, **options) -> list[dict]:
-    """A point for each evaluation. `seconds` are those of the rounds so far, without scoring."""
+def curve(name: str, variant: Method | None = None, **options) -> list[dict]:
+    """A point for each evaluation. `seconds` are those of the rounds so far, without scoring.
+
+    A `variant` takes the place of `fast`, in this process.
+    """
     if name not in stored():
         print(f"Running: {name}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            run = train("simulate", Path(folder), may_fail=True, **options)
-        seconds = [0, *accumulate(line["seconds"] for line in run.rounds)]
-        keep(name, [score | {"seconds": seconds[score["round"]]} for score in run.scores])
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            if variant:
+                with patch.dict(METHODS, fast=variant):
+                    run_until_signalled(simulate(*read_options(options | {"output_dir": folder})))
+            else:
+                train("simulate", folder, **options)
+            rounds, scores = read_lines(folder)
+        seconds = [0, *accumulate(line["seconds"] for line in rounds)]
+        keep(name, [score | {"seconds": seconds[score["round"]]} for score in scores])
     return stored()[name]
+
+
+def one_label_each(data: Path, folder: Path, seed: int) -> Path:
+    """The same data, ordered so that the split between two clients gives each one label."""
+    rows = read_split(data, "train")
+    by_label = [[row for row in rows if row[1] == label] for label in (0, 1)]
+    alternating = [row for pair in zip(*by_label, strict=False) for row in pair]
+    places = shuffle(len(alternating), seed, "partition")
+    write_split(folder, "train", [alternating[index] for index in places.argsort()])
+    write_split(folder, "validation", read_split(data, "validation"))
+    return folder
+
+
+def read_split(data: Path, split: str) -> list[tuple[str, int]]:
+    return load_split(replace(SST2, prompt="{}"), split, data)
 
 
 def tuning_slice(data: Path, folder: Path) -> Path:
     """SST-2's training split, with 600 of its long rows as validation and their phrases gone."""
-    rows = [
-        (prompt.removesuffix(" It was"), label) for prompt, label in load_split(SST2, "train", data)
-    ]
+    rows = read_split(data, "train")
     held_out = random.Random(0).sample([row for row in rows if len(row[0].split()) >= 14], 600)
     joined = "\n".join(sentence for sentence, _ in held_out)
     write_split(folder, "train", [row for row in rows if row[0] not in joined])

@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks import references
-from benchmarks.curves import curve, keep, stored, tuning_slice
+from benchmarks.ablations import ablations
+from benchmarks.curves import curve, keep, one_label_each, stored, tuning_slice
 from benchmarks.plot import draw
 from benchmarks.runs import print_header, print_row
 
@@ -18,15 +19,6 @@ SEEDS = (365, 1, 2)
 RATES = (2.5e-6, 5e-6, 1e-5, 2e-5)
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 FIGURES = ("forward_passes", "seconds", "loss", "accuracy")
-# Each changes one thing in `fast`, at about the same number of forward passes.
-ABLATIONS = {
-    "as it is": {"iterations": 12},
-    "all blocks": {"iterations": 6, "trainable": "q_proj,out_proj,fc?,!bias"},
-    "last block": {"iterations": 25, "trainable": "5.*.q_proj,5.*.out_proj,5.fc?,!bias"},
-    "keys and values too": {"iterations": 12, "trainable": "[345].*_proj,[345].fc?,!bias"},
-    "32 directions": {"iterations": 38, "num_pert": 32},
-    "bfloat16": {"iterations": 12, "model_dtype": "bfloat16"},
-}
 
 
 def smoothed(points: list[dict]) -> list[dict]:
@@ -102,7 +94,7 @@ class Study:
 
     def larger(self) -> None:
         options = {"large_model": self.large, "data_dir": self.data, "method": "fast"}
-        points = curve("large fast", **options, iterations=100, eval_iterations=10)
+        points = curve("large fast", **options, iterations=40, eval_iterations=5)
         show(
             "Large model, `fast`, on reaching 85%", reaching({"loss": 1, "accuracy": 0.85}, points)
         )
@@ -110,7 +102,7 @@ class Study:
 
     def llama(self) -> None:
         options = {"large_model": LLAMA, "data_dir": self.data}
-        baseline = curve("llama rge", **options, iterations=100)
+        baseline = curve("llama rge", **options, iterations=75)
         fast = curve("llama fast", **options, method="fast", iterations=12, eval_iterations=2)
         show("SmolLM2-135M, RGE with a calibrated rate", final(baseline))
         show("SmolLM2-135M, `fast`, on reaching that", reaching(final(baseline), fast))
@@ -127,10 +119,15 @@ class Study:
             )
 
     def ablations(self) -> None:
-        for name, changes in ABLATIONS.items():
+        uneven = self.tuning["data_dir"] / "uneven"
+        split = {
+            "data_dir": one_label_each(self.tuning["data_dir"], uneven, SEEDS[0]),
+            "num_clients": 2,
+        }
+        for name, changes in ablations(split).items():
             every = -(-changes["iterations"] // 6)
-            options = {"method": "fast", "eval_iterations": every, **changes}
-            show(f"`fast`: {name}", final(curve(f"ablation {name}", **self.tuning, **options)))
+            options = self.tuning | {"method": "fast", "eval_iterations": every} | changes
+            show(name, final(curve(f"ablation {name}", **options)))
 
 
 PARTS = ("sweep", "headline", "larger", "llama", "backpropagation", "families", "ablations")

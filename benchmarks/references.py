@@ -54,14 +54,15 @@ def point(
 
 
 def fine_tuning(name: str, data: Path, steps: int = 200) -> Points:
-    """AdamW at 5e-5, decaying linearly, on batches of 32. A step counts as three passes."""
+    """AdamW from 5e-5 down, in mixed precision, on batches of 32 at three passes an example."""
     problem, start = Problem(name, data), time.perf_counter()
     head = problem.model.get_output_embeddings().weight
     answers = list(problem.validation[0].answers)
     optimizer = torch.optim.AdamW(problem.model.parameters(), lr=5e-5, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for step in range(steps):
-        features, labels = problem.features(problem.shares.batch(step, 0, 0))
+        with torch.autocast("cpu", torch.bfloat16):
+            features, labels = problem.features(problem.shares.batch(step, 0, 0))
         cross_entropy(features @ head[answers].T, labels).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -36,7 +36,7 @@ def read_lines(folder: Path) -> tuple[list[dict], list[dict]]:
     return rounds, scores
 
 
-def train(command: str, folder: Path, *, may_fail: bool = False, **options) -> Run:
+def train(command: str, folder: Path, **options) -> Run:
     flags = [
         flag(k) if v is True else f"{flag(k)}={v}" for k, v in options.items() if v is not None
     ]
@@ -54,7 +54,7 @@ def train(command: str, folder: Path, *, may_fail: bool = False, **options) -> R
                 if '"event": "round"' in metrics.read_text():
                     first_round = time.perf_counter() - start
             peaks |= {member.pid: peak_megabytes(member.pid) for member in family}
-    if process.returncode and not may_fail:
+    if process.returncode:
         raise SystemExit(f"zo-fed {command} {' '.join(flags)} failed")
     own = peaks.pop(process.pid, 0)
     return Run(*read_lines(folder), first_round or 0, own, max(peaks.values(), default=0))

@@ -6,6 +6,7 @@ import math
 import torch
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from zo_fed.zo import tables
 
@@ -55,13 +56,14 @@ def moved(weights, along, length):
 
 
 def stock_losses(model, batch, weights=None):
-    """Transformers' own forward, on one unpadded example at a time."""
-    losses = []
-    for example in batch.examples:
-        tokens = torch.tensor([example.tokens])
-        logits = functional_call(model, weights or {}, tokens, {"use_cache": False}).logits[0]
-        logits = logits[
-            -len(example.targets) :, list(batch.answers) if batch.answers else slice(None)
+    """Transformers' own forward. Padding on the right cannot reach a causal model's real tokens."""
+    rows = [torch.tensor(example.tokens) for example in batch.examples]
+    tokens = pad_sequence(rows, batch_first=True)
+    logits = functional_call(model, weights or {}, tokens, {"use_cache": False}).logits
+    logits = logits[..., list(batch.answers)] if batch.answers else logits
+    return torch.stack(
+        [
+            cross_entropy(own[: len(e.tokens)][-len(e.targets) :], torch.tensor(e.targets))
+            for own, e in zip(logits, batch.examples, strict=True)
         ]
-        losses.append(cross_entropy(logits, torch.tensor(example.targets)))
-    return torch.stack(losses)
+    )

@@ -100,7 +100,8 @@ def test_the_covariance_is_the_identity(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    ("shape", "count"), [((9,), 3), ((1100, 1000), 3), ((1100, 1000), 140), ((30, 1000), 600)]
+    ("shape", "count"),
+    [((9,), 3), ((1100, 1000), 3), ((1100, 1000), 140), ((30, 1000), 1100), ((4200, 1000), 2)],
 )
 def test_every_way_of_summing_terms_gives_their_sum(family, shape, count):
     keys, weights = direction_keys(0, 1, 0, count), np.random.default_rng(0).normal(size=count)

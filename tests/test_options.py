@@ -41,6 +41,7 @@ def test_one_client_needs_no_second_flag():
         ("client --num-clients=2 --num-sample-clients=3", "is more than --num-clients=2"),
         ("master --num-sample-clients=4 --rpc_master_port=0", "is more than --num-clients=3"),
         ("simulate --rank=2", "--rank=2 needs --perturbation=lowrank"),
+        ("run --method=fast --lr=0.000005", "Leave out --lr, --mu and --num-pert"),
         ("run --large-model=./nowhere", "./nowhere is not a folder"),
         ("run --data-dir=nowhere", "nowhere is not a folder"),
         ("run --config=nowhere.yaml", "cannot read nowhere.yaml"),

@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from tests.commands import ROOT, call, finish, free_port, lines, losses, wait_until
 from tests.models import save_tiny
+from zo_fed.federation.client import measure
 
 ALONE = ["--num-clients=1", "--num-sample-clients=1", "--eval-iterations=0"]
 
@@ -80,6 +82,19 @@ def test_a_master_that_no_evaluator_joins_finishes(start, flags, tmp_path):
     assert json.loads((tmp_path / "run/summary.json").read_text())["final_eval"] is None
     assert call("simulate", "--output-dir=run") == 0
     assert [line["round"] for line in lines("run", "eval")] == [0, 4, 8]
+
+
+def test_a_step_longer_than_the_keepalive_timeouts_ends_no_stream(start, flags, monkeypatch):
+    def slowly(*arguments):
+        time.sleep(22)
+        return measure(*arguments)
+
+    monkeypatch.setattr("zo_fed.federation.participant.measure", slowly)
+    port = f"--rpc_master_port={free_port()}"
+    master = start("master", *flags, *ALONE, "--iterations=1", "--output-dir=run", port)
+    assert call("client", port) == 0
+    finish(master)
+    assert lines("run", "round")[0]["seconds"] > 22
 
 
 def test_a_reference_round_costs_a_client_under_200_bytes(start, tiny):

@@ -33,6 +33,7 @@ def load(folder, name, content):
         ("train.tsv", TSV.replace("sentence\tlabel", " Text \tLABEL")),
         ("train.tsv", TSV.replace("\t1", "\tPositive").replace("\t0", "\t0.0")),
         ("train.tsv", 'sentence\tlabel\n"""odd"" , {but} fine; é"\t1\nNA\t0\nnull\t1'),
+        ("train.tsv", 'A "title"\rlabel\ttext\r1\t"""odd"" , {but} fine; é"\r0\tNA\r1\tnull'),
         ("train.tsv", CSV),
         ("train.csv", CSV),
         ("train.csv", 'label;sentence;\n1;"""odd"" , {but} fine; é";\n0;NA;\n1;null;\n;;\n'),

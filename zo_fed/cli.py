@@ -124,7 +124,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
             sub.add_argument("--round", type=_round, metavar="N|best", help="Default: the last.")
         else:
             sub.add_argument(
-                "--config", type=Path, metavar="FILE", help="YAML, with the flags' names as keys."
+                "--config",
+                type=Path,
+                default=os.environ.get("ZO_FED_CONFIG") or None,
+                metavar="FILE",
+                help="YAML, with the flags' names as keys.",
             )
             sub.epilog = "A flag beats ZO_FED_<OPTION> in the environment, which beats the file."
         add_flags(sub, command.options)

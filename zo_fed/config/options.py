@@ -174,7 +174,7 @@ class Local(Options):
     memory_budget: int | None = option(
         None,
         "Megabytes for the activations of one pass; larger work is split, with the same result. "
-        "Default: 64 on a CPU, 4096 on a GPU.",
+        "Default: 4096 on a GPU; 64 on a CPU or with --offload.",
         ge=1,
     )
     offload: bool = option(

@@ -58,15 +58,12 @@ def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1
         if not any(capabilities.get(feature) for feature in _NATIVE_ON_CPU[dtype]):
             log.warning("This CPU has no fast %s, so it computes in float32.", dtype)
             dtype = "float32"
+    budget = Hardware.budget if on_cpu or local.offload else 2**32
     side_by_side = on_cpu and not (local.offload or local.compile)
     return Hardware(
         device,
         getattr(torch, dtype),
-        budget=local.memory_budget * 2**20
-        if local.memory_budget
-        else Hardware.budget
-        if on_cpu
-        else 2**32,
+        budget=local.memory_budget * 2**20 if local.memory_budget else budget,
         batched=local.compile or not (on_cpu or local.offload),
         workers=min(threads, _MOST_WORKERS) if side_by_side else 1,
         offload=local.offload,

@@ -37,7 +37,9 @@ def replay(run: Path, round: Round, changes: Spec, local: Local) -> Replica:
 
 def score_checkpoint(run: Path, round: Round, changes: Spec, local: Local) -> Line:
     replica = replay(run, round, changes, local)
-    folder = local.data_dir or (None if changes.given().get("dataset") else recorded_data_dir(run))
+    with Ledger(run) as ledger:
+        same_task = ledger.spec().dataset == replica.spec.dataset
+    folder = local.data_dir or (recorded_data_dir(run) if same_task else None)
     batches = validation_batches(replica.spec, folder, replica.tokenizer)
     return score_line(replica.round, score(replica, batches))
 

@@ -37,14 +37,8 @@ class Master:
         for round in range(self._ledger.rounds + 1):
             if self._is_checkpoint(round) and round not in scored:
                 self._unscored.put_nowait(round)
-
-    @property
-    def needs_clients(self) -> bool:
-        return self._ledger.rounds < self._spec.iterations
-
-    @property
-    def needs_evaluator(self) -> bool:
-        return bool(self._spec.eval_iterations) and (
+        self.needs_clients = self._ledger.rounds < self._spec.iterations
+        self.needs_evaluator = bool(self._spec.eval_iterations) and (
             self.needs_clients or not self._unscored.empty()
         )
 
@@ -149,7 +143,7 @@ class Master:
     async def _train_and_wait_for_scores(self) -> None:
         if self.needs_clients:
             await self._train()
-        if self._spec.eval_iterations:
+        if self.needs_evaluator:
             wait = self.folder.local.eval_wait
             if await race(self._unscored.join(), self.roster.evaluator_absent_for(wait)) == 1:
                 log.warning("No evaluator came within %g s; `zo-fed score` scores any round.", wait)

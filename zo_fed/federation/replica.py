@@ -21,7 +21,7 @@ from zo_fed.zo.update import Trajectory
 
 # Directions folded into one pass over the weights. Each takes 12 bytes per block of noise.
 _MOST_FOLDED = 2**14
-_TOO_LARGE = "the model does not fit; with half precision, --offload halves what a GPU must hold"
+_TOO_LARGE = "the model does not fit; on a GPU, try half precision with --offload, or --device=cpu"
 
 
 class Replica:

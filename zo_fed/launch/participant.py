@@ -1,5 +1,6 @@
 """`zo-fed client` and `zo-fed eval`."""
 
+import logging
 from contextlib import ExitStack
 
 from zo_fed.config.options import Local, Spec
@@ -8,8 +9,13 @@ from zo_fed.report.logs import log_file, logging_to
 from zo_fed.rpc.channel import take_part
 from zo_fed.rpc.settings import is_loopback
 
+log = logging.getLogger(__name__)
+
 
 def join(given: Spec, local: Local, *, evaluator: bool, launched: bool = False) -> None:
+    if evaluator and not given.eval_iterations:
+        log.info("With --eval-iterations=0 there is nothing to evaluate.")
+        return
     with ExitStack() as stack:
 
         def open_log(role: str) -> None:

@@ -26,6 +26,8 @@ async def participants(master: Master, port: int) -> AsyncIterator[Coroutine[Any
     if local["rpc_master_addr"] in ("0.0.0.0", "::", "[::]"):
         local["rpc_master_addr"] = "127.0.0.1"
     children: list[tuple[str, Process]] = []
+    if roles:
+        log.info("Starting %d processes, which load %s", len(roles), folder.spec.large_model)
     try:
         for role in roles:
             children.append((role, await _start(role, local, folder.path / "logs")))

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PACKAGE = logging.getLogger("zo_fed")
@@ -14,7 +14,8 @@ class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time: a progress bar swaps the streams, to keep lines above itself.
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
-        print(self.format(record), file=stream, flush=True)
+        with suppress(OSError):  # a closed pipe must not end the run
+            print(self.format(record), file=stream, flush=True)
 
 
 def log_to_screen() -> None:

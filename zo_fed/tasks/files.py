@@ -17,7 +17,7 @@ Columns = Mapping[str, Sequence[str]]
 STEMS = {"train": ("train",), "validation": ("validation", "val", "dev")}
 # A title and notes may stand above the header, within this many lines.
 _HEADER_WITHIN = 20
-_QUOTED_CELL = re.compile(r'(?:^|(?<=\t))"(?:[^"\t]|"")*"(?=\t|\r?$)', re.MULTILINE)
+_QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"\t]|"")*"(?![^\t\r\n])')
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,10 @@ def _text(path: Path) -> str:
     return path.read_bytes().decode("utf-8-sig")
 
 
-def _cells(path: Path, text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _cells(
+    path: Path, text: str, separator: str, *, strict: bool, above: int = 0
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells, for a text that starts below `above` lines."""
     # GLUE's TSV has bare quotation marks in its sentences, while a spreadsheet quotes every cell
     # that holds one. So a TSV is quoted if all its quotation marks are explained that way.
     bare = separator == "\t" and '"' in text and '"' in _QUOTED_CELL.sub("", text)
@@ -93,31 +96,32 @@ def _cells(path: Path, text: str, separator: str, strict: bool) -> Iterator[tupl
         skipinitialspace=True,
         strict=strict,
     )
-    line = 1
+    line = above + 1
     try:
         for cells in reader:
             yield line, cells
-            line = reader.line_num + 1
+            line = above + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path} line {line}: {error}; check its quotation marks") from None
 
 
 def _delimited(path: Path, columns: Columns) -> Iterator[Row]:
-    text = _text(path)
-    top = "".join(text[: 2**16].splitlines(keepends=True)[:_HEADER_WITHIN])
+    lines = io.StringIO(_text(path), newline="").readlines()
     headers = (
         (separator, line, header, places)
+        for above, text in enumerate(lines[:_HEADER_WITHIN])
         for separator in "\t,;|"
-        for line, header in _cells(path, top, separator, strict=False)
+        for line, header in _cells(path, text, separator, strict=False, above=above)
         if (places := _locate(header, columns, f"{path} line {line}"))
     )
     if not (found := next(headers, None)):
-        start = f"it starts with {top.splitlines()[0][:80]!r}" if top.strip() else "it is empty"
+        start = f"it starts with {lines[0].rstrip()[:80]!r}" if lines else "it is empty"
         raise InputError(f"{path} has no header with {_listed(columns)}; {start}")
     separator, header_line, header, places = found
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
-    for line, cells in _cells(path, text, separator, strict=True):
-        if line <= header_line or cells == header or not "".join(cells).strip():
+    body = "".join(lines[header_line:])
+    for line, cells in _cells(path, body, separator, strict=True, above=header_line):
+        if cells == header or not "".join(cells).strip():
             continue
         if len(cells) <= max(places) or "".join(cells[width:]).strip():
             raise InputError(

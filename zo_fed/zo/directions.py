@@ -12,10 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import linear
 
 from zo_fed.zo import tables
 from zo_fed.zo.addresses import Keys
-from zo_fed.zo.noise import Draw, Noise
+from zo_fed.zo.noise import Draw, Noise, Rows
+
+# a, b to a b^T
+Product = Callable[[Tensor, Tensor], Tensor]
+# Outer products in one matrix product: enough for full speed, in some tens of megabytes.
+_COLLAPSED = 1024
 
 
 @dataclass(frozen=True)
@@ -83,11 +89,11 @@ class Terms:
     def __len__(self) -> int:
         return len(self.draw.offsets)
 
-    def factors(self, name: str, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def factors(self, name: str, rows: Rows = None) -> tuple[Tensor, Tensor]:
         """u as `[terms, rows, rank]` and v as `[terms, width, rank]`, of a factored matrix."""
         return self.draw.each(f"{name}/u", rows), self.draw.each(f"{name}/v")
 
-    def each(self, name: str, rows: Tensor | None = None) -> Tensor:
+    def each(self, name: str, rows: Rows = None) -> Tensor:
         """Each term's part in a tensor, or in some of its rows: `[terms, rows, width]`."""
         if name not in self.factored:
             return self.draw.each(name, rows)
@@ -95,28 +101,26 @@ class Terms:
         return u @ v.mT
 
     def sum_of_rows(self, name: str, rows: Tensor) -> Tensor:
-        """The sum of all terms in some rows, `[rows, width]`; a few at a time, to bound memory."""
-        draw = self.draw
-        parts = zip(draw.offsets.split(8), draw.factors.split(8), strict=True)
-        few = (replace(self, draw=Draw(draw.noise, *part)) for part in parts)
-        return reduce(Tensor.add_, (terms.each(name, rows).sum(0) for terms in few))
+        """The sum of all terms in some rows: `[rows, width]`."""
+        return reduce(Tensor.add_, (few.each(name, rows).sum(0) for few in self._split(8)))
 
-    def sums(
-        self, name: str, product: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """The sum of all terms, a few megabytes at a time, as (rows, `[rows, width]`).
-
-        However many they are, factored terms collapse into one product; `product(a, b)` is a b^T.
-        """
+    def sums(self, name: str, product: Product = linear) -> Iterator[tuple[slice, Tensor]]:
+        """The sum of all terms, a few megabytes at a time, as (rows, `[rows, width]`)."""
         if name not in self.factored:
             yield from self.draw.sums(name)
             return
-        side_by_side = len(self) * self.draw.noise.blocks[f"{name}/v"].width
-        v = self.draw.each(f"{name}/v").transpose(0, 1).reshape(-1, side_by_side).contiguous()
-        height = self.draw.noise.blocks[f"{name}/u"].rows
-        step = max(1, 2**22 // max(v.shape))
-        for start in range(0, height, step):
-            rows = slice(start, min(start + step, height))
-            index = torch.arange(rows.start, rows.stop, device=v.device) if step < height else None
-            u = self.draw.each(f"{name}/u", index).transpose(0, 1).reshape(-1, side_by_side)
-            yield rows, product(u.contiguous(), v)
+        u, v = (self.draw.noise.blocks[f"{name}/{factor}"] for factor in "uv")
+        parts, step = self._split(max(1, _COLLAPSED // u.width)), max(1, 2**22 // v.rows)
+        for start in range(0, u.rows, step):
+            rows = slice(start, min(start + step, u.rows))
+            yield rows, reduce(Tensor.add_, (few._collapse(name, rows, product) for few in parts))
+
+    def _collapse(self, name: str, rows: slice, product: Product) -> Tensor:
+        """Side by side, the factors of many terms make one matrix product."""
+        u, v = (factor.transpose(0, 1).flatten(1) for factor in self.factors(name, rows))
+        return product(u.contiguous(), v.contiguous())
+
+    def _split(self, size: int) -> list["Terms"]:
+        """A few terms at a time, so that memory does not grow with their number."""
+        parts = zip(self.draw.offsets.split(size), self.draw.factors.split(size), strict=True)
+        return [replace(self, draw=Draw(self.draw.noise, *part)) for part in parts]

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from zo_fed.zo.addresses import Keys, keys, scramble
 
+Rows = Tensor | slice | None
+
 # Summing a block's windows one by one costs a call each, which dominates below this length.
 _SHORT_BLOCK = 2**15
 # Values read, above which one FFT is cheaper than gathering windows, or than adding them in turn.
@@ -87,16 +89,21 @@ class Draw:
     offsets: Tensor
     factors: Tensor
 
-    def each(self, name: str, rows: Tensor | None = None) -> Tensor:
+    def each(self, name: str, rows: Rows = None) -> Tensor:
         """A matrix, or some of its rows, for each key: `[keys, rows, width]`."""
         blocks, table = self.noise.blocks[name], self.noise.table
-        if rows is None and blocks.rows <= blocks.rows_each:
-            whole = table.unfold(0, blocks.rows * blocks.width, 1)[self.offsets[:, blocks.first]]
-            return whole.mul_(self.factors[:, blocks.first, None]).view(
-                -1, blocks.rows, blocks.width
-            )
         if rows is None:
-            rows = torch.arange(blocks.rows, device=table.device)
+            rows = slice(0, blocks.rows)
+        if isinstance(rows, slice):
+            if rows.stop <= blocks.rows_each:  # one window
+                windows = table[rows.start * blocks.width :].unfold(
+                    0, (rows.stop - rows.start) * blocks.width, 1
+                )
+                values = windows[self.offsets[:, blocks.first]].mul_(
+                    self.factors[:, blocks.first, None]
+                )
+                return values.view(len(values), -1, blocks.width)
+            rows = torch.arange(rows.start, rows.stop, device=table.device)
         numbers = blocks.first + rows // blocks.rows_each
         starts = self.offsets[:, numbers] + rows % blocks.rows_each * blocks.width
         return table.unfold(0, blocks.width, 1)[starts].mul_(self.factors[:, numbers, None])

@@ -1,0 +1,51 @@
+"""Run folders of every released format replay to the weights that they had when written.
+
+Never regenerate one of these folders. A new format gets new ones beside them.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import OPTConfig, OPTForCausalLM, PreTrainedTokenizerFast
+
+from tests.commands import call, lines
+from zo_fed.federation.ledger import FORMAT
+
+STORED = sorted(Path(__file__).parent.glob("stored_runs/*/*"))
+
+
+def save_base(folder):
+    """The stored runs' base model, from integer arithmetic alone."""
+    words = ["<unk>", "It", "was", "bad", "good", "a", "The", "the", "and", "."]
+    tokenizer = Tokenizer(
+        models.WordLevel({w: n + 1 for n, w in enumerate(words[1:])} | {"<unk>": 0}, "<unk>")
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    sizes = {"hidden_size": 8, "ffn_dim": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = OPTForCausalLM(OPTConfig(vocab_size=10, max_position_embeddings=31, **sizes))
+    for name, weight in model.named_parameters():
+        steps = (torch.arange(weight.numel()) + len(name)) ** 3 % 101
+        weight.data.copy_((steps - 50).view_as(weight) / 64)
+    model.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_run_replays_to_its_weights_and_resumes(stored):
+    save_base("base")
+    run = shutil.copytree(stored, "run")
+    assert call("export", run, "out", "--large-model=base") == 0
+    expected, base = load_file(stored / "expected.safetensors"), load_file("base/model.safetensors")
+    torch.testing.assert_close(load_file("out/model.safetensors"), expected, atol=1e-6, rtol=0)
+    assert max((expected[name] - base[name]).abs().max() for name in base) > 0.01
+
+    assert call("simulate", "--output-dir=run", "--large-model=base", "--iterations=5") == 0
+    assert lines(run, "round")[:4] == lines(stored, "round")
+
+
+def test_there_is_a_stored_run_for_each_format():
+    assert {path.parent.name for path in STORED} == {f"format-{n + 1}" for n in range(FORMAT)}
