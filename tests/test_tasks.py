@@ -36,6 +36,7 @@ def load(folder, name, content):
         ("train.tsv", 'A "title"\rlabel\ttext\r1\t"""odd"" , {but} fine; é"\r0\tNA\r1\tnull'),
         ("train.tsv", CSV),
         ("train.csv", CSV),
+        ("train.csv", CSV.replace(",1\n", ",1.00E+00\n")),
         ("train.csv", 'label;sentence;\n1;"""odd"" , {but} fine; é";\n0;NA;\n1;null;\n;;\n'),
         ("train.json", json.dumps(RECORDS, indent=1)),
         ("train.jsonl", "\n\n".join(map(json.dumps, RECORDS))),

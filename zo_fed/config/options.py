@@ -52,7 +52,7 @@ class Options(BaseModel):
 
 
 class Spec(Options):
-    """Shared options: the master's rule the run"""
+    """Shared options, which the master decides"""
 
     dataset: Literal["sst2", "demo"] = option("sst2", "The task.")
     large_model: Annotated[str, AfterValidator(_locate_model)] = option(
@@ -146,7 +146,7 @@ class Spec(Options):
 
 
 class Local(Options):
-    """Local options: each process has its own"""
+    """Local options, for this process"""
 
     data_dir: Folder | None = option(
         None, "A folder with train.* and validation.* (or val.*, dev.*), in place of the Hub."

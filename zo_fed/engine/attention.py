@@ -1,6 +1,6 @@
 """Causal attention over packed examples, registered with Transformers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,12 @@ NAME = "zo_fed_packed"
 Memory = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
+class Layer(NamedTuple):
+    module: nn.Module
+    scale: float
+    window: int | None
+
+
 class PackedAttention:
     """Attention for one pass. It leaves its keys and values in `memory`, if there is one."""
 
@@ -23,25 +29,17 @@ class PackedAttention:
         self._pack, self._memory = pack, memory
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 
-    def __call__(
-        self,
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-    ) -> Tensor:
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From `[copies, heads, tokens, head width]` to `[copies, tokens, heads, head width]`."""
         if self._memory is not None:
-            self._memory[module] = key[0], value[0]
+            self._memory[layer.module] = key[0], value[0]
         copies, heads, _, width = query.shape
         mixed = scaled_dot_product_attention(
             self._in_lanes(query),
             self._in_lanes(key),
             self._in_lanes(value),
-            self._mask(copies, window),
-            scale=scale,
+            self._mask(copies, layer.window),
+            scale=layer.scale,
             enable_gqa=key.shape[1] != heads,
         )
         by_slot = mixed.transpose(1, 2).reshape(copies, -1, heads, width)
@@ -69,20 +67,12 @@ class ReadAttention:
     def __init__(self, reads: Pack, memory: Memory) -> None:
         self._pack, self._memory = reads, memory
 
-    def __call__(
-        self,
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-    ) -> Tensor:
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # copies, key heads, query heads in a group, examples, reads (r, s), context, head width
         reads, contexts = self._pack.targets.shape, self._pack.contexts
         query = query.unflatten(1, (key.shape[1], -1)).unflatten(3, reads)
         key, value = key.unflatten(2, reads), value.unflatten(2, reads)
-        past_key, past_value = (past[:, contexts] for past in self._memory[module])
+        past_key, past_value = (past[:, contexts] for past in self._memory[layer.module])
         scores = torch.cat(
             [
                 torch.einsum("chgerw,helw->chgerl", query, past_key),
@@ -90,7 +80,7 @@ class ReadAttention:
             ],
             dim=-1,
         )
-        shares = torch.add(self._mask(window), scores, alpha=scale).softmax(-1)
+        shares = torch.add(self._mask(layer.window), scores, alpha=layer.scale).softmax(-1)
         of_past, of_reads = shares.split([contexts.shape[1], reads[1]], dim=-1)
         mixed = torch.einsum("chgers,chesw->cerhgw", of_reads, value)
         mixed += torch.einsum("chgerl,helw->cerhgw", of_past, past_value)
@@ -129,7 +119,7 @@ def _attend(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return zo_fed_attention(module, query, key, value, scaling, sliding_window), None
+    return zo_fed_attention(Layer(module, scaling, sliding_window), query, key, value), None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -110,12 +110,12 @@ class Leaves:
     def _linear(self, product: Product, x: Tensor) -> Tensor:
         current = self.cursor.current
         by_copy = x.reshape(current.copies_at(product.stage), -1, x.shape[-1])
-        if product.reads_only and len(current.pack.reads) < by_copy.shape[1]:
-            read = by_copy.index_select(1, current.pack.reads)
-            read = multiply(product, read, current.overlay, self._hardware)
-            y = read.new_zeros(*by_copy.shape[:2], read.shape[-1]).index_copy_(
-                1, current.pack.reads, read
+        reads = current.pack.reads
+        if product.reads_only and len(reads) < by_copy.shape[1]:
+            read = multiply(
+                product, by_copy.index_select(1, reads), current.overlay, self._hardware
             )
+            y = read.new_zeros(*by_copy.shape[:2], read.shape[-1]).index_copy_(1, reads, read)
         else:
             y = multiply(product, by_copy, current.overlay, self._hardware)
         return y.view(*x.shape[:-1], -1)

@@ -133,9 +133,8 @@ class Master:
             score = await self.roster.score(round)
             if not math.isfinite(score.loss + score.accuracy):
                 raise self._watch.error(f"the validation loss after round {round} is not finite")
-            line = score_line(round, score) | {
-                "forward_passes": self.folder.totals(round)["forward_passes"]
-            }
+            line = score_line(round, score)
+            line["forward_passes"] = self.folder.totals(round)["forward_passes"]
             self.folder.add_score(line)
             self._progress.scored(line)
             self._unscored.task_done()

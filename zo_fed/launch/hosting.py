@@ -23,8 +23,11 @@ def open_master(given: Spec, local: Local, *, lockstep: bool = False) -> Iterato
         ledger = folder.ledger
         resuming = f", resuming after round {ledger.rounds}" if ledger.rounds else ""
         log.info("Run folder: %s%s", folder.path, resuming)
+        spec = folder.spec
+        rate = "to be calibrated" if spec.lr is None else f"{spec.lr:g}"
+        log.info("Method %s, %d directions, learning rate %s", spec.method, spec.num_pert, rate)
         try:
-            with Progress(ledger.rounds, folder.spec.iterations) as progress:
+            with Progress(ledger.rounds, spec.iterations) as progress:
                 yield Master(folder, progress, lockstep=lockstep)
         except (KeyboardInterrupt, asyncio.CancelledError):
             log.warning(

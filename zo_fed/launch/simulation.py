@@ -10,7 +10,7 @@ from zo_fed.launch.hosting import open_master
 async def simulate(given: Spec, local: Local) -> None:
     with open_master(given, local, lockstep=True) as master:
         if master.needs_clients or master.needs_evaluator:
-            await race(master.run(), _play_every_role(master))
+            await race(_play_every_role(master), master.run())
 
 
 async def _play_every_role(master: Master) -> None:

@@ -33,23 +33,30 @@ def load_split(task: Task, split: str, folder: Path | None) -> list[tuple[str, i
     else:
         rows = _hub_rows(source, split)
 
-    labels = {
+    labels: dict[float | str, int] = {
         spelling: label
         for label, (name, answer) in enumerate(zip(task.label_names, task.answers, strict=True))
-        for spelling in (f"{label}", f"{label}.0", f"{label}.00", name, answer.strip())
+        for spelling in (label, name, answer.strip())
     }
     pairs = []
     for row in rows:
         text, written = row.values
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"{row.where}: the sentence is empty or is not text")
-        if (label := labels.get(str(written).strip().lower())) is None:
+        if (label := labels.get(_number_or_word(written))) is None:
             known = ", ".join([*map(str, range(len(task.answers))), *task.label_names])
             raise InputError(f'{row.where}: label "{written}" is not one of {known}')
         pairs.append((task.prompt.format(text.strip()), label))
     if not pairs:
         raise InputError(f"{source} has no examples")
     return pairs
+
+
+def _number_or_word(value: object) -> float | str:
+    try:
+        return float(str(value))
+    except ValueError:
+        return str(value).strip().lower()
 
 
 def _hub_rows(name: str, split: str) -> Iterator[Row]:
