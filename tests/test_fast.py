@@ -60,7 +60,7 @@ def test_probing_the_read_tokens_equals_continuing_a_stock_cache(case, only, rea
 
 @pytest.mark.parametrize(("only", "reads_only"), [(".1.fc", True), (".2.fc", False), ("", False)])
 def test_partial_passes_are_counted_by_their_multiply_adds(monkeypatch, only, reads_only):
-    monkeypatch.setattr("zo_fed.engine.kernels._ONEDNN", False)  # which the counter cannot see
+    monkeypatch.setattr("zo_fed.engine.kernels._ONEDNN", set())  # which the counter cannot see
     bench = Bench(tiny_model(hidden_size=256, ffn_dim=1024), "lowrank", only=only)
     batch = Batch([Example(tuple(range(first, first + 9)), (0,)) for first in (10, 30)], (3, 4))
     with FlopCounterMode(display=False) as plain:

@@ -61,10 +61,11 @@ def test_measuring_leaves_the_weights_bit_identical(dtype, family, batched):
 @pytest.mark.parametrize("case", ["opt-350m", "gpt2", "gemma3"])
 @pytest.mark.parametrize("family", ["gaussian", "lowrank"])
 @pytest.mark.parametrize("mode", [{}, {"batched": True}, {"offload": True}])
-def test_half_precision_is_near_float32_without_being_it(case, family, mode):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-2), (torch.bfloat16, 8e-2)])
+def test_half_precision_is_near_float32_without_being_it(case, family, mode, dtype, tolerance):
     model, batch = tiny_model(case), random_batch()
-    half = Bench(model, family, dtype=torch.float16, **mode).losses(batch)
-    assert 1e-5 < np.abs(half - Bench(model, family).losses(batch)).max() < 1e-2
+    half = Bench(model, family, dtype=dtype, **mode).losses(batch)
+    assert 1e-5 < np.abs(half - Bench(model, family).losses(batch)).max() < tolerance
 
 
 def test_a_pretrained_models_slopes_survive_half_precision(pretrained):

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
-    "AVX2",
-    "AVX512",
-)
+# The precisions in which oneDNN's fused product is used.
+_ONEDNN: set[torch.dtype] = set()
+if torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2"):
+    _ONEDNN.add(torch.float32)
+    if torch.cpu.get_capabilities().get("avx512_bf16"):
+        _ONEDNN.add(torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = IDENTITY
 ) -> Tensor:
     """activation(x weight^T + bias), all in one dtype."""
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32:
-        # Over twice as fast as the default BLAS on AMD processors. Half precision uses it anyway.
+    if x.is_cpu and x.dtype in _ONEDNN:
+        # In float32, over twice as fast as the default BLAS on AMD processors.
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
             x, weight, bias, activation.onednn, [], activation.algorithm
         )
