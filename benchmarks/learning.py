@@ -1,7 +1,7 @@
 """python -m benchmarks.learning --small NAME --large NAME --data-dir SST2_DIR [--only PART ...]
 
 Accuracy against forward passes and wall time: the tables and the plot of docs/fast.md. It runs
-what results/curves.json lacks, about 80 minutes on two cores if that is everything.
+what results/curves.json lacks, about 90 minutes on two cores if that is everything.
 """
 
 import argparse
@@ -94,7 +94,7 @@ class Study:
 
     def larger(self) -> None:
         options = {"large_model": self.large, "data_dir": self.data, "method": "fast"}
-        points = curve("large fast", **options, iterations=40, eval_iterations=5)
+        points = curve("large fast", **options, iterations=100, eval_iterations=20)
         show(
             "Large model, `fast`, on reaching 85%", reaching({"loss": 1, "accuracy": 0.85}, points)
         )

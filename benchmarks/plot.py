@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
 PLOT = Path(__file__).parents[1] / "docs" / "accuracy.png"
 AXES = {"forward_passes": "Forward passes", "seconds": "Training time on two cores (s)"}
@@ -23,6 +23,7 @@ def draw(methods: dict[str, list[list[dict]]]) -> None:
             panel.fill_between(x, list(map(min, y)), list(map(max, y)), alpha=0.2)
         panel.set_xlabel(label)
         panel.grid(alpha=0.3)
+    panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     panels[0].set_ylabel("SST-2 validation accuracy")
     panels[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     panels[1].legend(loc="lower right")
