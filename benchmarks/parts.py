@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.bounds import Stock, seconds
 from benchmarks.fixtures import random_data, random_model
+from benchmarks.load import answer
 from benchmarks.runs import peak_megabytes, train
 from zo_fed.config.options import Local, Spec
 from zo_fed.engine.hardware import choose_hardware
@@ -21,8 +22,9 @@ from zo_fed.federation.client import measure
 from zo_fed.federation.evaluator import score
 from zo_fed.federation.folder import open_run
 from zo_fed.federation.master import Master
+from zo_fed.federation.peer import Identity
 from zo_fed.federation.replica import Replica
-from zo_fed.protocol import Entry, Hello, Instruction, Measurement, Ready, Reply, Step, Up
+from zo_fed.protocol import Entry, Hello, Instruction, Step, Up
 from zo_fed.report.progress import Progress
 from zo_fed.tasks.batches import Shares, validation_batches
 
@@ -60,14 +62,11 @@ def masters_cost(reference: dict, folder: Path) -> str:
     rounds, writing = 1000, []
 
     async def client(roster) -> None:
-        peer = roster.connect()
+        peer = roster.connect(Identity())
         roster.receive(peer, Up(hello=Hello(options="{}")))
-        roster.receive(peer, Up(ready=Ready(fingerprint="0" * 32)))
         async for message in peer.messages():
-            if message.HasField("instruction"):
-                measured = Measurement(steps=[Step(slopes=[1] * 5)], loss=1)
-                reply = Reply(base_round=message.instruction.base_round, measurements=[measured])
-                roster.receive(peer, Up(reply=reply))
+            if reply := answer(message):
+                roster.receive(peer, reply)
 
     async def main() -> float:
         spec = Spec(iterations=rounds, eval_iterations=0, lr=1)

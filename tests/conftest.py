@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from tests import commands
 from tests.models import save_tiny
+from tests.roles import Roles
 from zo_fed.engine.hardware import CPU
 from zo_fed.engine.loading import load_model
 from zo_fed.errors import InputError
@@ -38,6 +39,17 @@ def pytest_report_header(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_credentials(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture
+def roles(tmp_path):
+    with Roles(tmp_path) as roles:
+        yield roles
 
 
 @pytest.fixture(autouse=True)

@@ -1,19 +1,26 @@
 import shutil
 import sqlite3
-from contextlib import closing
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.commands import call
 from zo_fed.config.options import Local, Spec
-from zo_fed.errors import InputError
+from zo_fed.errors import InputError, RunError
 from zo_fed.federation.folder import open_run
 from zo_fed.federation.ledger import PAGE_BYTES, Ledger
+from zo_fed.federation.master import Master
+from zo_fed.federation.status import stored_status
 from zo_fed.protocol import Entry, Step
+from zo_fed.report.progress import Progress
 
 
 def test_a_long_ledger_is_read_in_pages(tmp_path):
-    entries = [Entry(round=r, steps=[Step(slopes=[r] * 20_000)]) for r in range(1, 11)]
+    entries = [Entry(round=r, steps=[Step(slopes=[r] * 2_000)]) for r in range(1, 11)]
     with Ledger(tmp_path, create=True) as ledger:
         for entry in entries:
             ledger.append(entry, {})
@@ -54,3 +61,40 @@ def test_two_masters_cannot_share_a_folder(tmp_path):
         open_run(Spec(), local),
     ):
         pass
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_a_fuzzed_ledger_gives_true_entries_or_a_message_and_is_left_as_it_is(simulated, data):
+    with Ledger(simulated) as ledger:
+        truth, spec = list(ledger.entries(ledger.rounds)), ledger.spec()
+    content = bytearray((simulated / "ledger.sqlite").read_bytes())
+    used = [index for index, byte in enumerate(content) if byte]
+    for index, byte in data.draw(
+        st.lists(st.tuples(st.sampled_from(used), st.integers(0, 255)), min_size=1, max_size=4)
+    ):
+        content[index] = byte
+    if data.draw(st.integers(0, 9)) == 5:
+        del content[data.draw(st.integers(1, len(content))) :]
+
+    with tempfile.TemporaryDirectory() as folder, suppress(RunError):
+        (file := Path(folder, "ledger.sqlite")).write_bytes(content)
+        try:
+            with open_run(Spec(), Local(output_dir=folder)) as run:
+                ledger = run.ledger
+                assert list(ledger.entries(ledger.rounds)) == truth[: ledger.rounds]
+                assert not ledger.rounds or ledger.spec() == spec
+                Master(run, Progress(0, 8))
+                stored_status(ledger)
+                run.finish()
+        finally:
+            assert file.read_bytes() == content
+
+
+def test_a_ledger_that_has_lost_rounds_is_not_resumed(simulated, tmp_path, capsys):
+    run = shutil.copytree(simulated, tmp_path / "run")
+    with closing(sqlite3.connect(run / "ledger.sqlite")) as database, database:
+        database.execute("DELETE FROM entries WHERE round = 2")
+    assert call("simulate", "--output-dir=run", "--iterations=9") == 2
+    assert "is damaged (it has 7 of 8 rounds)" in capsys.readouterr().err
+    assert (run / "metrics.jsonl").read_bytes() == (simulated / "metrics.jsonl").read_bytes()

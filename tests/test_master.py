@@ -1,73 +1,288 @@
 """The master's side of the protocol, with scripted participants."""
 
 import asyncio
+import math
+import tempfile
+from contextlib import AsyncExitStack, nullcontext, suppress
+from pathlib import Path
 
+import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from zo_fed.config.options import Local, Spec
-from zo_fed.federation.folder import open_run
-from zo_fed.federation.master import Master
-from zo_fed.protocol import Goodbye, Hello, Measurement, Ready, Reply, Step, Up
-from zo_fed.report.progress import Progress
+from tests.commands import lines
+from tests.scripted import Client, finish, running, settle, true_slopes
+from zo_fed.config.options import Spec
+from zo_fed.errors import RunError
+from zo_fed.federation.ledger import Ledger
+from zo_fed.federation.peer import Identity
+from zo_fed.federation.roster import MOST_JOINS
+from zo_fed.protocol import Goodbye, Hello, Ready, Score, Up
 
-SPEC = Spec(num_clients=2, num_pert=2, iterations=2, eval_iterations=0, lr=0.1)
-
-
-def reply(round, slopes):
-    measurement = Measurement(steps=[Step(slopes=slopes)], loss=1, forward_passes=1)
-    return Up(reply=Reply(base_round=round, measurements=[measurement]))
-
-
-async def client(roster, answer):
-    """Returns what the master sent."""
-    peer, received = roster.connect(), []
-    roster.receive(peer, Up(hello=Hello(options="{}")))
-    roster.receive(peer, Up(ready=Ready(fingerprint="0" * 32)))
-    async for message in peer.messages():
-        received.append(message)
-        if message.HasField("instruction"):
-            roster.receive(peer, answer(message.instruction.base_round))
-    return received
+ROUNDS = 6
 
 
-def run(tmp_path, *scripts):
+def spec(clients=3, sampled=2, **more):
+    options = {"num_pert": 2, "iterations": ROUNDS, "eval_iterations": 0, "lr": 0.1}
+    return Spec(num_clients=clients, num_sample_clients=sampled, **options | more)
+
+
+def contributors(folder):
+    """Also asserts that each entry is the mean of their true slopes for its round."""
+    rounds = lines(folder, "round")
+    assert [line["round"] for line in rounds] == list(range(1, ROUNDS + 1))
+    with Ledger(folder) as ledger:
+        for entry, line in zip(ledger.entries(ROUNDS), rounds, strict=True):
+            assert len(set(line["clients"])) == len(line["clients"])
+            expected = np.mean([true_slopes(c, entry.round) for c in line["clients"]], axis=0)
+            assert list(entry.steps[0].slopes) == pytest.approx(expected)
+    return [line["clients"] for line in rounds]
+
+
+class Tampering(Client):
+    def __init__(self, tamper, **hello):
+        super().__init__(**hello)
+        self.tamper = tamper
+
+    def step(self):
+        super().step(self.tamper)
+
+
+def run(folder, spec, clients, **local):
     async def main():
-        with open_run(SPEC, Local(output_dir=tmp_path)) as folder:
-            master = Master(folder, Progress(0, 2))
-            work = asyncio.gather(*(script(master.roster) for script in scripts), master.run())
-            *received, _ = await asyncio.wait_for(work, 30)
-            return received, list(folder.ledger.entries(2))
+        async with running(spec, folder, **local) as master:
+            await finish(master, clients)
 
-    return asyncio.run(main())
+    asyncio.run(main())
 
 
-def steady(*slopes):
-    return lambda roster: client(roster, lambda round: reply(round, slopes))
+def not_finite(reply):
+    reply.measurements[0].steps[0].slopes[0] = math.nan
 
 
-def test_slopes_are_averaged_and_each_entry_comes_before_the_next_instruction(tmp_path):
-    (first, _, third), entries = run(tmp_path, steady(1, 2), steady(3, -4), steady(9, 9))
-    assert [list(entry.steps[0].slopes) for entry in entries] == [[2, -1], [2, -1]]
-    kinds = [message.WhichOneof("kind") for message in first]
-    assert kinds[:4] == ["welcome", "instruction", "entries", "instruction"]
-    assert "already has all of its --num-clients=2" in third[-1].goodbye.reason
+FAULTS = {
+    "wrong number of slopes": lambda reply: reply.measurements[0].steps[0].slopes.append(1),
+    "answered for round": lambda reply: setattr(reply, "base_round", reply.base_round + 1),
+    "other places": lambda reply: setattr(reply.measurements[0], "place", 9),
+    "other places than": lambda reply: reply.measurements.append(reply.measurements[0]),
+    "wrong kind": lambda reply: reply.score.CopyFrom(Score(loss=1)),
+    "sketch has the wrong length": lambda reply: reply.sketch.pop(),
+    "over the limit": lambda reply: reply.sketch.extend([0] * 10_000),
+    "not finite": not_finite,
+    "is not finite": lambda reply: setattr(reply.measurements[0], "loss", math.inf),
+    "it is not finite": lambda reply: setattr(reply.measurements[0], "forward_passes", -1),
+}
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_bad_reply_is_refused_and_logged_and_another_client_stands_in(tmp_path, caplog, reason):
+    run(tmp_path, spec(), [Tampering(FAULTS[reason]), Client(), Client()])
+    assert any("Refused client 0" in line and reason in line for line in caplog.messages)
+    assert contributors(tmp_path) == [[1, 2]] * ROUNDS
+
+
+def test_without_a_stand_in_the_round_ends_with_the_finite_replies(tmp_path):
+    run(tmp_path, spec(2, 2), [Tampering(not_finite), Client()])
+    assert contributors(tmp_path) == [[1]] * ROUNDS
+    with pytest.raises(RunError, match="every client's loss in round 1 is not finite"):
+        run(tmp_path / "diverged", spec(), [Tampering(not_finite) for _ in range(3)])
+
+
+class Broken(Client):
+    def _rebuild(self):
+        super()._rebuild()
+        self.drift = 1
+
+
+@pytest.mark.parametrize("sound", [1, 2])
+def test_a_replica_that_is_wrong_even_when_rebuilt_is_turned_away(tmp_path, sound):
+    clients = [*(Client() for _ in range(sound)), Broken()]
+
+    async def main():
+        async with running(spec(sound + 1, 2), tmp_path) as master:
+            with pytest.raises(AssertionError, match="stuck") if sound == 1 else nullcontext():
+                await finish(master, clients)
+            await finish(master, [*clients, Client()])
+
+    asyncio.run(main())
+    assert "even when rebuilt" in clients[-1].goodbye.reason
+    contributors(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"),
+    ("identity", "hello", "cause", "reason"),
     [
-        (lambda round: reply(round, [1]), "wrong number of slopes"),
-        (lambda round: reply(round + 1, [1, 1]), "answered for round"),
-        (lambda round: Up(ready=Ready()), "out of turn"),
+        (Identity(), {"pinned_place": 0}, Goodbye.OCCUPIED, "already has a client 0"),
+        (Identity(), {"pinned_place": 3}, Goodbye.REFUSED, "the run's are 0 to 2"),
+        (Identity(client=1), {"pinned_place": 2}, Goodbye.REFUSED, "credentials are for 1"),
+        (Identity(client=1), {"role": Hello.EVALUATOR}, Goodbye.REFUSED, "are client 1's"),
+        (Identity(evaluator=True), {}, Goodbye.REFUSED, "are the evaluator's"),
+        (Identity(), {"options": "[1]"}, Goodbye.REFUSED, "not a JSON object"),
+        (Identity(), {"options": '{"seed": "\\u001b[2J\\n"}'}, Goodbye.REFUSED, "is ?[2J? here"),
     ],
 )
-def test_a_faulty_client_is_refused_and_its_successor_asked(tmp_path, fault, reason):
-    async def faulty_then_sound(roster):
-        refused = await client(roster, fault)
-        await steady(3, 3)(roster)
-        return refused[-1].goodbye
+def test_a_hello_that_cannot_be_granted(tmp_path, identity, hello, cause, reason):
+    async def main():
+        async with running(spec(), tmp_path) as master:
+            Client().join(master.roster)
+            (client := Client(**hello).join(master.roster, identity)).step()
+            return client.goodbye
 
-    (_, goodbye), entries = run(tmp_path, steady(1, 1), faulty_then_sound)
-    assert goodbye.cause == Goodbye.REFUSED
+    goodbye = asyncio.run(main())
+    assert goodbye.cause == cause
     assert reason in goodbye.reason
-    assert [list(entry.steps[0].slopes) for entry in entries] == [[2, 2], [2, 2]]
+
+
+def test_places_follow_certificates_then_wishes_then_order(tmp_path):
+    async def main():
+        async with running(spec(5), tmp_path) as master:
+            wishes = [(3, {"former_place": 1}), (None, {"former_place": 2})]
+            wishes += [(None, {"former_place": 2}), (None, {"pinned_place": 4}), (None, {})]
+            return [
+                Client(**hello).join(master.roster, Identity(client=own)).peer.places
+                for own, hello in wishes
+            ]
+
+    assert asyncio.run(main()) == [[3], [2], [0], [4], [1]]
+
+
+def test_a_place_is_not_given_out_over_and_over(tmp_path):
+    async def main():
+        async with running(spec(), tmp_path) as master:
+            for _ in range(MOST_JOINS):
+                Client(pinned_place=1).join(master.roster).leave()
+            clients = [Client(pinned_place=place).join(master.roster) for place in (1, 2)]
+            for client in clients:
+                client.step()
+            return [client.goodbye for client in clients]
+
+    flooding, other = asyncio.run(main())
+    assert (flooding.cause, other) == (Goodbye.LATER, None)
+
+
+def test_a_client_that_is_still_loading_is_waited_for(tmp_path):
+    async def main():
+        async with running(spec(), tmp_path, min_clients=1) as master:
+            quick, loading = Client().join(master.roster), Client().join(master.roster)
+            with pytest.raises(AssertionError, match="stuck"):
+                await finish(master, [quick])
+            await finish(master, [quick, loading])
+
+    asyncio.run(main())
+    assert contributors(tmp_path) == [[0, 1]] * ROUNDS
+
+
+def test_a_thousand_clients_get_entries_in_batches_and_agree(tmp_path):
+    clients = [Client() for _ in range(1000)]
+    run(tmp_path, spec(1000, 100), clients)
+    assert [len(each) for each in contributors(tmp_path)] == [100] * ROUNDS
+    assert 0 < sum(client.round < ROUNDS - 1 for client in clients) < 900
+
+
+MOVES = ["step"] * 12 + ["join"] * 4 + ["leave", "repeat", "drift", "tamper", "restart"]
+
+
+@settings(max_examples=250)
+@given(
+    moves=st.lists(
+        st.tuples(st.sampled_from(MOVES), st.integers(0, 4), st.booleans()),
+        min_size=40,
+        max_size=200,
+    ),
+    fault=st.sampled_from(
+        sorted(set(FAULTS) - {"not finite", "is not finite", "it is not finite"})
+    ),
+    sampled=st.integers(2, 4),
+    fewest=st.integers(2, 4),
+    timeout=st.sampled_from([None, 1e-9]),
+)
+def test_any_order_of_joins_replies_and_failures_gives_a_true_ledger(
+    moves, fault, sampled, fewest, timeout
+):
+    async def main(folder):
+        clients, drifted = [Client() for _ in range(5)], set()
+
+        async def start():
+            policy = {"min_clients": fewest, "round_timeout": timeout}
+            master = await stack.enter_async_context(running(spec(4, sampled), folder, **policy))
+            for client in clients[:4]:
+                client.join(master.roster)
+            return master
+
+        async with AsyncExitStack() as stack:
+            master = await start()
+            for move, index, pause in moves:
+                client = clients[index]
+                if move in ("step", "tamper"):
+                    client.step(FAULTS[fault] if move == "tamper" else None)
+                elif move == "join" and not client.peer:
+                    client.join(master.roster)
+                elif move == "leave":
+                    client.leave()
+                elif move == "repeat":
+                    client.send(client.last_reply)
+                elif move == "drift" and not drifted:
+                    client.drift = 1 + index
+                    drifted.add(index)
+                elif move == "restart":
+                    await stack.aclose()
+                    clients[4].peer = None
+                    master = await start()
+                if pause:
+                    await settle()
+            for client in clients:
+                client.goodbye = None
+            await finish(master, clients)
+            master.folder.finish()
+
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(main(Path(folder)))
+        for each in contributors(Path(folder)):
+            assert min(fewest, sampled) <= len(each) <= sampled
+
+
+def mutations(message):
+    """A message's bytes with a few of them replaced, put in or taken out."""
+    edit = st.tuples(st.integers(0, len(message)), st.integers(0, 2), st.binary(max_size=5))
+
+    def edited(edits):
+        data = bytearray(message)
+        for start, removed, added in edits:
+            data[start : start + removed] = added
+        return bytes(data)
+
+    return st.lists(edit, min_size=1, max_size=3).map(edited)
+
+
+@settings(max_examples=400)
+@given(st.data(), st.integers(0, 3))
+def test_fuzzed_messages_neither_crash_the_master_nor_enter_the_ledger_malformed(data, turn):
+    class Fuzzed(Client):
+        sent = 0
+
+        def send(self, message):
+            if self.sent == turn:
+                with suppress(DecodeError):
+                    message = Up.FromString(data.draw(mutations(message.SerializeToString())))
+            self.sent += 1
+            super().send(message)
+
+    async def main(folder):
+        async with running(spec(fingerprint="0" * 32), folder, min_clients=2) as master:
+            if turn == 3:
+                options = data.draw(mutations(b'{"seed": 365, "mu": 0.001}')).decode("latin-1")
+                peer = master.roster.connect(Identity())
+                master.roster.receive(peer, Up(hello=Hello(options=options)))
+                master.roster.receive(
+                    peer, Up(ready=Ready(round=data.draw(st.integers(0, 2**32 - 1))))
+                )
+                master.roster.disconnect(peer)
+            await finish(master, [Fuzzed(), Client(), Client()])
+            return list(master.folder.ledger.entries(ROUNDS))
+
+    with tempfile.TemporaryDirectory() as folder:
+        slopes = [[list(step.slopes) for step in e.steps] for e in asyncio.run(main(Path(folder)))]
+    assert np.shape(slopes) == (ROUNDS, 1, 2)
+    assert np.isfinite(slopes).all()

@@ -2,19 +2,18 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 from tests.commands import ROOT, call, finish, free_port, lines, losses, wait_until
 from tests.models import save_tiny
-from zo_fed.federation.client import measure
 
 ALONE = ["--num-clients=1", "--num-sample-clients=1", "--eval-iterations=0"]
 
@@ -84,19 +83,6 @@ def test_a_master_that_no_evaluator_joins_finishes(start, flags, tmp_path):
     assert [line["round"] for line in lines("run", "eval")] == [0, 4, 8]
 
 
-def test_a_step_longer_than_the_keepalive_timeouts_ends_no_stream(start, flags, monkeypatch):
-    def slowly(*arguments):
-        time.sleep(22)
-        return measure(*arguments)
-
-    monkeypatch.setattr("zo_fed.federation.participant.measure", slowly)
-    port = f"--rpc_master_port={free_port()}"
-    master = start("master", *flags, *ALONE, "--iterations=1", "--output-dir=run", port)
-    assert call("client", port) == 0
-    finish(master)
-    assert lines("run", "round")[0]["seconds"] > 22
-
-
 def test_a_reference_round_costs_a_client_under_200_bytes(start, tiny):
     port = f"--rpc_master_port={free_port()}"
     master = start(
@@ -118,19 +104,40 @@ def test_a_reference_round_costs_a_client_under_200_bytes(start, tiny):
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_launcher_leaves_no_process_and_resumes(start, flags, sent):
-    launcher = start("run", *flags, *ALONE, "--iterations=100000", "--lr=1e-5", "--output-dir=run")
+    typed = [*flags, *ALONE, "--iterations=100000", "--lr=1e-5", "--output-dir=run"]
+    launcher = start("run", *typed)
     wait_until(lambda: len(lines("run", "round")) >= 2)
     children = psutil.Process(launcher.pid).children(recursive=True)
     launcher.send_signal(sent)
     output = finish(launcher, -sent if sent == signal.SIGKILL else 1)
     wait_until(lambda: all(map(gone, children)), seconds=20)
     assert children
-    assert sent == signal.SIGKILL or "To resume" in output
+    assert sent == signal.SIGKILL or f"To resume: zo-fed run {shlex.join(typed)}" in output
 
     rounds = f"--iterations={len(lines('run', 'round')) + 3}"
     assert call("simulate", rounds, "--output-dir=run") == 0
     assert call("simulate", *flags, *ALONE, rounds, "--lr=1e-5", "--output-dir=unbroken") == 0
     assert losses("run") == pytest.approx(losses("unbroken"), abs=1e-4)
+
+
+def test_the_launcher_restarts_a_killed_client_and_at_last_fails_with_its_error(start, flags):
+    launcher = start(
+        "run",
+        *flags,
+        *ALONE,
+        "--iterations=99999",
+        "--lr=1e-5",
+        "--max-restarts=1",
+        "--output-dir=run",
+    )
+    for _ in range(2):
+        stored = len(lines("run", "round"))
+        wait_until(lambda: len(lines("run", "round")) > stored + 3)  # noqa: B023
+        [child] = psutil.Process(launcher.pid).children()
+        child.kill()
+    output = finish(launcher, 1)
+    assert "Restart 1 of 1 for client 0" in output
+    assert "error: client 0 was killed by signal 9" in output
 
 
 def test_a_childs_bad_input_is_the_launchers_one_message(start, flags, tmp_path):

@@ -3,37 +3,61 @@
 import argparse
 import json
 import os
+import shlex
 import sys
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from zo_fed import __version__
 from zo_fed.config.options import Local, Spec, flag
 from zo_fed.config.sources import FIELDS, add_flags, read_options, suggestion
 from zo_fed.errors import InputError, RunError
+from zo_fed.launch.signals import interrupt, on_signal, run_until_signalled
 from zo_fed.report.logs import log_to_screen
 
 
 def _serve(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
-    from zo_fed.launch.hosting import run_until_signalled
     from zo_fed.launch.master import serve
 
-    run_until_signalled(serve(spec, local, launching=arguments.command == "run"))
+    run_until_signalled(serve(spec, local, arguments.typed, launching=arguments.command == "run"))
 
 
 def _join(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
-    from zo_fed.launch.participant import join
+    def leave() -> None:
+        os.write(2, f"Stopped. To join again: {shlex.join(arguments.typed)}\n".encode())
+        os._exit(1)  # without waiting for the passes under way
 
-    join(spec, local, evaluator=arguments.command == "eval")
+    with on_signal(leave):
+        from zo_fed.launch.participant import join
+
+        join(spec, local, evaluator=arguments.command == "eval")
 
 
 def _simulate(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
-    from zo_fed.launch.hosting import run_until_signalled
     from zo_fed.launch.simulation import simulate
 
-    run_until_signalled(simulate(spec, local))
+    with on_signal(interrupt):
+        simulate(spec, local, arguments.typed)
+
+
+def _status(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
+    from zo_fed.launch.status import run_status
+    from zo_fed.report.status import describe
+
+    status = run_status(arguments.run_dir, local)
+    print(json.dumps(status) if arguments.json else describe(status))
+
+
+def _provision(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
+    from zo_fed.rpc.provision import EVALUATOR, MASTER, provision
+
+    folder, clients = arguments.dir, [f"client-{place}" for place in range(spec.num_clients)]
+    provision(folder, [MASTER, EVALUATOR, *clients])
+    listed = " to ".join(sorted({clients[0], clients[-1]}))
+    print(f"Wrote {folder}/{MASTER}, {EVALUATOR} and {listed}.")
+    print("Give each role its own folder and no other, and name that with --credentials.")
 
 
 def _score(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
@@ -54,10 +78,27 @@ class Command:
     help: str
     action: Callable[[argparse.Namespace, Spec, Local], None]
     options: Collection[str] = tuple(FIELDS)
-    folders: Sequence[str] = ()
+    # Those beside the options, by name, with what `add_argument` takes for each.
+    arguments: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: _CONFIG)
     loads_model: bool = True
 
 
+def _round(text: str) -> int | Literal["best"]:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f'"{text}" is neither a round nor "best"')
+    return "best" if text == "best" else int(text)
+
+
+def _folder(name: str, **more: Any) -> dict[str, dict[str, Any]]:
+    return {name: {"type": Path, "metavar": name.upper(), **more}}
+
+
+_CONFIG: Mapping[str, Mapping[str, Any]] = {
+    "--config": {"type": Path, "metavar": "FILE", "help": "YAML, with the flags' names as keys."}
+}
+_CHECKPOINT = _folder("run_dir") | {
+    "--round": {"type": _round, "metavar": "N|best", "help": "Default: the last."}
+}
 _REPLAY = ("large_model", "model_dtype", "device", "threads")
 _SCORE = (
     "dataset",
@@ -74,14 +115,28 @@ COMMANDS = {
     "client": Command("Measure slopes on this machine's data.", _join),
     "eval": Command("Score checkpoints as the run reaches them.", _join),
     "simulate": Command("The same run in one process, on one copy of the model.", _simulate),
+    "status": Command(
+        "Show a run's round and speed, and each participant's state and lag.",
+        _status,
+        ("rpc_master_addr", "rpc_master_port", "credentials", "insecure"),
+        _folder("run_dir", nargs="?", help="Default: the run whose master is at the address.")
+        | {"--json": {"action": "store_true", "help": "Print it as JSON."}},
+    ),
+    "provision": Command(
+        "Write credentials for the master, each client and the evaluator.",
+        _provision,
+        ("num_clients",),
+        {**_folder("dir"), **_CONFIG},
+        loads_model=False,
+    ),
     "score": Command(
-        "Score a checkpoint. Options default to the run's.", _score, _REPLAY + _SCORE, ["run_dir"]
+        "Score a checkpoint. Options default to the run's.", _score, _REPLAY + _SCORE, _CHECKPOINT
     ),
     "export": Command(
         "Write a checkpoint as a folder that from_pretrained loads.",
         _export,
         _REPLAY,
-        ["run_dir", "out_dir"],
+        _CHECKPOINT | _folder("out_dir"),
     ),
 }
 
@@ -118,18 +173,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub = commands.add_parser(
             name, help=command.help, description=command.help, allow_abbrev=False
         )
-        for folder in command.folders:
-            sub.add_argument(folder, type=Path, metavar=folder.upper())
-        if command.folders:
-            sub.add_argument("--round", type=_round, metavar="N|best", help="Default: the last.")
-        else:
-            sub.add_argument(
-                "--config",
-                type=Path,
-                default=os.environ.get("ZO_FED_CONFIG") or None,
-                metavar="FILE",
-                help="YAML, with the flags' names as keys.",
-            )
+        for argument, settings in command.arguments.items():
+            sub.add_argument(argument, **settings)
+        if "--config" in command.arguments:
+            sub.set_defaults(config=os.environ.get("ZO_FED_CONFIG") or None)
             sub.epilog = "A flag beats ZO_FED_<OPTION> in the environment, which beats the file."
         add_flags(sub, command.options)
 
@@ -137,17 +184,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if unknown:
         word = unknown[0].partition("=")[0]
         command = COMMANDS[arguments.command]
-        known = [*map(flag, command.options), "--round" if command.folders else "--config"]
+        known = [*map(flag, command.options), *command.arguments]
         raise InputError(
             f"`zo-fed {arguments.command}` has no option {word}{suggestion(word, known)}"
         )
+    arguments.typed = ["zo-fed", *(sys.argv[1:] if argv is None else argv)]
     return arguments
-
-
-def _round(text: str) -> int | Literal["best"]:
-    if text != "best" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f'"{text}" is neither a round nor "best"')
-    return "best" if text == "best" else int(text)
 
 
 def _check_paths(spec: Spec, local: Local) -> None:

@@ -13,6 +13,16 @@ class InputError(RunError):
     exit_status = 2
 
 
+class StorageError(RunError):
+    """The run folder cannot be written for now. The run can resume."""
+
+    def __init__(self, path: object, cause: object) -> None:
+        super().__init__(
+            f"cannot use {path}: {cause}. The rounds stored so far are safe; mend that, and resume "
+            "with the same --output-dir"
+        )
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

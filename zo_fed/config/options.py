@@ -1,5 +1,6 @@
 """Every option, with its type, default and help. Flags, YAML and environment come from here."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,8 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 
 # A reply carries one float32 per step and direction, and must fit well within a gRPC message.
 MAX_SLOPES = 65_536
+# A step holds each example's slope along each direction, several times over, in float64.
+MAX_LOSSES = 2**24
 FINGERPRINT = "^[0-9a-f]{32}$"
 
 # 150 directions are as many as fit 2 KB a round. Probes are relative to the weights' size there.
@@ -24,8 +27,8 @@ SHORT_NAMES = {
 
 def _locate_model(name: str) -> str:
     """A folder becomes absolute, so that it means the same to a later command elsewhere."""
-    path = Path(name).expanduser()
-    return str(path.resolve()) if path.is_dir() else SHORT_NAMES.get(name.lower(), name)
+    path = os.path.expanduser(name)  # unlike pathlib's, these never raise
+    return os.path.realpath(path) if os.path.isdir(path) else SHORT_NAMES.get(name.lower(), name)
 
 
 def _absolute(path: Path) -> Path:
@@ -60,10 +63,13 @@ class Spec(Options):
         "A short name such as opt-125m, a Hub id or a folder. Each participant may name its own "
         "copy of the same weights.",
         min_length=1,
+        max_length=2000,
     )
     model_dtype: Dtype = option("float32", "Precision of the matrix products.")
     max_length: int = option(31, "A prompt is cut to its last this many tokens.", ge=2)
-    seed: int = option(365, "Fixes directions, sampling, the data split and batches.", ge=0)
+    seed: int = option(
+        365, "Fixes directions, sampling, the data split and batches.", ge=0, lt=2**64
+    )
     iterations: int = option(2000, "Rounds to train. May be raised on resuming.", ge=1, lt=2**31)
     num_clients: int = option(3, "Clients, each with an even share of the data.", ge=1, le=10**6)
     num_sample_clients: int = option(2, "Clients sampled in each round.", ge=1)
@@ -76,6 +82,7 @@ class Spec(Options):
         None,
         "Comma-separated patterns of the tensors to train, such as 'layers.1[01],!bias'. "
         "Default: all; with fast, the query, output and MLP matrices of the upper half.",
+        max_length=2000,
     )
     num_pert: int = option(5, "Directions in a step (with fast, 150 by default).", ge=1)
     grad_estimate_method: Literal["rge-forward", "rge-central"] = option(
@@ -123,6 +130,8 @@ class Spec(Options):
             )
         if self.num_pert * self.local_update_steps > MAX_SLOPES:
             raise InputError(f"--num-pert times --local-update-steps is over {MAX_SLOPES:,}")
+        if self.num_pert * self.train_batch_size > MAX_LOSSES:
+            raise InputError(f"--num-pert times --train-batch-size is over {MAX_LOSSES:,}")
 
     def resolved(self) -> "Spec":
         """The spec of a new run: every option set, the defaults that depend on others too."""
@@ -158,10 +167,40 @@ class Local(Options):
     rpc_master_port: int = option(
         4242, "The master's port. `run` picks a free one unless told.", ge=0, le=65535
     )
-    insecure: bool = option(
-        False, "Let the master listen beyond loopback, unencrypted and open to all who reach it."
+    credentials: Folder | None = option(
+        None,
+        "This role's folder from `zo-fed provision`, for mutual TLS between machines. "
+        "Default: your own, for loopback.",
     )
-    connect_timeout: float = option(600, "Seconds that a participant waits for its master.", gt=0)
+    insecure: bool = option(False, "Use plaintext, which anyone who reaches it can join and read.")
+    client_id: int | None = option(
+        None,
+        "The client's place, from 0. Default: its credentials', or any free one.",
+        ge=0,
+        lt=10**6,
+    )
+    connect_timeout: float = option(
+        600, "Seconds that a participant waits for its master, at first and after losing it.", gt=0
+    )
+    min_clients: int | None = option(
+        None,
+        "The fewest clients with which training goes on, and a round ends. "
+        "Default: --num-sample-clients; with --round-timeout, 1.",
+        ge=1,
+    )
+    round_timeout: float | None = option(
+        None,
+        "Seconds after which a round ends without the clients that have not answered. "
+        "Default: it waits for every client that is alive.",
+        gt=0,
+    )
+    join_wait: float = option(
+        20,
+        "Seconds that a master with enough clients waits for absent ones before it resumes, or "
+        "with --min-clients before it starts.",
+        ge=0,
+    )
+    max_restarts: int = option(3, "How often `run` starts each crashed process again.", ge=0)
     eval_wait: float = option(
         60, "Seconds that a master waits for an absent evaluator after the last round.", ge=0
     )
@@ -183,3 +222,9 @@ class Local(Options):
     compile: bool = option(
         False, "Run passes through torch.compile, with CUDA graphs on a GPU. Experimental."
     )
+
+    def check(self, spec: Spec) -> None:
+        if (self.min_clients or 0) > spec.num_clients:
+            raise InputError(
+                f"--min-clients={self.min_clients} is more than --num-clients={spec.num_clients}"
+            )

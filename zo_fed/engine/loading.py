@@ -1,5 +1,6 @@
 """Load a base model without running its code, and take its fingerprint."""
 
+import copy
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -22,6 +24,8 @@ from transformers import (
 from zo_fed.config.options import SHORT_NAMES
 from zo_fed.engine.architectures import check_supported
 from zo_fed.errors import InputError, first_line
+
+_MOST_BLOCKS = 512
 
 
 def load_model(name: str, device: torch.device) -> PreTrainedModel:
@@ -31,6 +35,7 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
     with _loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         check_supported(config)
+        _check_fits(name, config, device)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -66,6 +71,24 @@ def fingerprint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> s
     digest.update(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
     digest.update(json.dumps(tokenizer("A test, 12 words.")["input_ids"]).encode())
     return digest.hexdigest()[:32]
+
+
+def _check_fits(name: str, config: PreTrainedConfig, device: torch.device) -> None:
+    """Refuse a model by its config, before its weights are downloaded or allocated."""
+    if config.num_hidden_layers > _MOST_BLOCKS:
+        raise InputError(f"--large-model: {name} has over {_MOST_BLOCKS} blocks")
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    needed = 4 * sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    if needed > memory:
+        advice = "; try half precision with --offload, or --device=cpu" * (device.type == "cuda")
+        raise InputError(
+            f"--large-model: {name} needs {needed / 1e9:,.0f} GB, and {device} has "
+            f"{memory / 1e9:,.0f} GB{advice}"
+        )
 
 
 @contextmanager

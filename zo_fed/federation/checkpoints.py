@@ -64,7 +64,7 @@ def export_checkpoint(run: Path, out: Path, round: Round, changes: Spec, local: 
 
 def _find(ledger: Ledger, round: Round) -> int:
     if round == "best":
-        if not (scores := ledger.scores()):
+        if not (scores := list(ledger.scores())):
             raise InputError("--round=best needs evaluations, and this run has none")
         return int(max(scores, key=lambda line: (line["accuracy"], -line["loss"]))["round"])
     if round is not None and round > ledger.rounds:

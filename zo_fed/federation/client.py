@@ -29,20 +29,21 @@ def _local_steps(
     replica: Replica, shares: Shares, instruction: Instruction, places: Sequence[int]
 ) -> list[Measurement]:
     spec, method, round = replica.spec, replica.method, instruction.base_round + 1
-    measurements = [Measurement() for _ in places]
+    measurements = [Measurement(place=place) for place in places]
     trajectory = replica.at_rest()
     for step in range(spec.local_update_steps):
         keys = addresses.direction_keys(spec.seed, round, step, spec.num_pert)
         batches = [shares.batch(round, place, step) for place in places]
         estimates = _estimate(replica, batches, keys, trajectory)
         for measurement, (losses, slopes, passes) in zip(measurements, estimates, strict=True):
-            if not np.isfinite(slopes).all():  # for the master to stop the run over
+            if not np.isfinite(slopes).all():  # for the master to refuse
                 losses, slopes = np.full_like(losses, np.inf), np.zeros_like(slopes)
             report = method.report(losses, slopes)
             measurement.steps.append(Step(slopes=report))
             measurement.loss += losses.mean() / spec.local_update_steps
             measurement.forward_passes += passes
-        trajectory = trajectory.step(keys, method.aggregate(report[None]), instruction.lr)
+        if step + 1 < spec.local_update_steps:
+            trajectory = trajectory.step(keys, method.aggregate(report[None]), instruction.lr)
     return measurements
 
 
@@ -51,9 +52,8 @@ def _curvature(replica: Replica, shares: Shares, place: int) -> Measurement:
     [(losses, slopes, passes)] = _estimate(
         replica, [shares.batch(0, place, 0)], keys, replica.at_rest()
     )
-    return Measurement(
-        steps=[Step(slopes=[float(np.mean(slopes**2))])], loss=losses.mean(), forward_passes=passes
-    )
+    curvature = Step(slopes=[float(np.mean(slopes**2))])
+    return Measurement(place=place, steps=[curvature], loss=losses.mean(), forward_passes=passes)
 
 
 def _estimate(

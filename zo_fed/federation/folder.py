@@ -1,23 +1,24 @@
 """The master's run folder. The ledger is the truth; the other files are views of it."""
 
 import json
+import os
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
 from zo_fed.config.options import Local, Spec
 from zo_fed.config.sources import as_yaml, read_file
-from zo_fed.errors import InputError, RunError
-from zo_fed.federation.ledger import FILE_NAME, Ledger, Line
+from zo_fed.errors import InputError, StorageError
+from zo_fed.federation.ledger import FILE_NAME, TOTALS, Ledger, Line
 from zo_fed.protocol import Entry
 
 CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
-TOTALS = ("train_seconds", "forward_passes", "bytes_up", "bytes_down")
+_LOCK, _ADDRESS = ".lock", ".address"
 
 
 class RunFolder:
@@ -25,15 +26,25 @@ class RunFolder:
         self.path, self.ledger = path, ledger
         # Until it has an entry, a folder is free for any run: a start that failed leaves no mark.
         self.spec = self._resumed(given) if ledger.rounds else given.resolved()
+        local.check(self.spec)
         data_dir = local.data_dir or (recorded_data_dir(path) if ledger.rounds else None)
         self.local = local.model_copy(update={"output_dir": path, "data_dir": data_dir})
+        # Lines are only ever appended, each after its commit, so a file of this size is whole.
+        metrics = path / METRICS
+        self._whole = ledger.size_of_lines() == (metrics.stat().st_size if metrics.exists() else -1)
+
+    def publish(self, local: Local) -> None:
+        """Leave word of how to reach the master, for as long as it holds the folder."""
+        reach = {"rpc_master_addr", "rpc_master_port", "insecure", "credentials"}
+        self._replace(_ADDRESS, [local.model_dump_json(include=reach).encode()])
 
     def begin(self, fingerprint: str) -> None:
         """Record the spec, now that a participant has shown that it can run it."""
         if not self.ledger.rounds:
             self.ledger.clear_scores()  # round 0 of an abandoned start
         self.settle(fingerprint=fingerprint)
-        self._rewrite_metrics()
+        if not (self._whole and self.ledger.rounds):
+            self._rewrite_metrics()
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def settle(self, **options: Any) -> None:
@@ -41,9 +52,8 @@ class RunFolder:
         self.spec = self.spec.model_copy(update=options)
         self.ledger.set_spec(self.spec)
         data = self.local.model_dump(mode="json", include={"data_dir"}, exclude_none=True)
-        self._replace(
-            CONFIG, [as_yaml(self.spec.model_dump(mode="json", exclude_none=True) | data)]
-        )
+        text = as_yaml(self.spec.model_dump(mode="json", exclude_none=True) | data)
+        self._replace(CONFIG, [text.encode()])
 
     def add_round(self, entry: Entry, line: Line) -> None:
         self.ledger.append(entry, line)
@@ -60,10 +70,10 @@ class RunFolder:
 
     def finish(self) -> dict[str, Any]:
         rounds = self.ledger.rounds
-        final = next((line for line in self.ledger.scores() if line["round"] == rounds), None)
+        final = self.ledger.score_line(rounds)
         summary = {"rounds": rounds, **self.totals(rounds), "final_eval": final}
         self._rewrite_metrics()
-        self._replace(SUMMARY, [json.dumps(summary, indent=2), "\n"])
+        self._replace(SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
         return summary
 
     def _resumed(self, given: Spec) -> Spec:
@@ -79,39 +89,58 @@ class RunFolder:
         return spec
 
     def _rewrite_metrics(self) -> None:
-        self._replace(METRICS, (f"{line}\n" for line in self.ledger.lines()))
+        self._replace(METRICS, self.ledger.lines())
 
     def _add_line(self, line: Line) -> None:
-        with _writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
-            file.write(f"{json.dumps(line)}\n")
+        with _writing(self.path / METRICS, "ab") as file:
+            file.write(f"{json.dumps(line)}\n".encode())
 
-    def _replace(self, name: str, text: Iterable[str]) -> None:
-        partial = self.path / f".{name}.partial"
-        with _writing(self.path / name):
-            with partial.open("w", encoding="utf-8") as file:
-                file.writelines(text)
+    def _replace(self, name: str, content: Iterable[bytes]) -> None:
+        partial = self.path / f".{name.lstrip('.')}.partial"
+        try:
+            with _writing(partial, "wb") as file:
+                file.writelines(content)
             partial.replace(self.path / name)
+        finally:
+            partial.unlink(missing_ok=True)  # on a full disk, give its space back
 
 
 @contextmanager
 def open_run(given: Spec, local: Local) -> Iterator[RunFolder]:
     """Create or resume the run folder, for this master alone."""
     if local.output_dir is None or not (local.output_dir / FILE_NAME).exists():
-        given.resolved()  # refuses bad options before anything is created
+        local.check(given.resolved())  # refuses bad options before anything is created
     try:
         path = local.output_dir or _new_folder()
         if not (path / FILE_NAME).exists():
             for name in (CONFIG, METRICS, SUMMARY):
                 if (path / name).exists():
                     raise InputError(f"--output-dir: {path} is not a run, yet has a {name}")
-        (path / "logs").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / ".lock").acquire(blocking=False)
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        (path / "logs").mkdir(0o700, exist_ok=True)
+        # The wait outlasts a look by `zo-fed status`.
+        lock = FileLock(path / _LOCK, mode=0o600).acquire(timeout=0.3)
+        (path / _ADDRESS).unlink(missing_ok=True)
     except Timeout:
         raise InputError(f"--output-dir: another master is using {path}") from None
     except OSError as error:
         raise InputError(f"--output-dir: cannot write {error.filename}: {error.strerror}") from None
     with lock, Ledger(path, create=True) as ledger:
         yield RunFolder(path, ledger, given, local)
+
+
+def live_address(path: Path) -> dict[str, Any] | None:
+    """The options that reach a folder's master: None without one, and empty for a simulation."""
+    try:
+        if (path / _LOCK).exists():
+            FileLock(path / _LOCK, mode=0o600).acquire(blocking=False).lock.release()
+    except Timeout:
+        return (
+            dict(json.loads((path / _ADDRESS).read_bytes())) if (path / _ADDRESS).exists() else {}
+        )
+    except OSError as error:
+        raise InputError(f"cannot use {path}: {error.strerror}") from None
+    return None
 
 
 def recorded_data_dir(path: Path) -> Path | None:
@@ -126,8 +155,10 @@ def _new_folder() -> Path:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(path: Path, mode: str) -> Iterator[IO[bytes]]:
+    """A new file is its owner's alone, whatever the folder allows."""
     try:
-        yield
+        with open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield file
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
+        raise StorageError(path, error.strerror) from None

@@ -1,23 +1,25 @@
 """The ledger: a run's spec, entries and scores in one SQLite file. See docs/run-folder.md."""
 
 import json
+import math
 import sqlite3
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ValidationError
 
 from zo_fed.config.options import Spec
-from zo_fed.errors import InputError, RunError
+from zo_fed.errors import InputError, StorageError
 from zo_fed.protocol import Entry, Score
 
 FORMAT = 1
 FILE_NAME = "ledger.sqlite"
-# Far below gRPC's limit of 4 MiB a message.
-PAGE_BYTES = 2**18
+# Two seconds of a 64 kbit/s link. A keepalive ping waits behind a page, and must not time out.
+PAGE_BYTES = 2**14
 
 _SCHEMA = f"""
 BEGIN;
@@ -30,7 +32,15 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
+# Errors that say nothing about the file's content.
+_OF_THE_MACHINE = {
+    getattr(sqlite3, f"SQLITE_{name}")
+    for name in ("FULL", "IOERR", "BUSY", "READONLY", "CANTOPEN", "PERM")
+}
+
 Line = dict[str, Any]  # of metrics.jsonl
+TOTALS = ("train_seconds", "forward_passes", "bytes_up", "bytes_down")
+_OF_A_ROUND, _OF_A_SCORE = ("loss", *TOTALS), ("loss",)
 
 
 def score_line(round: int, score: Score) -> Line:
@@ -47,9 +57,11 @@ class Ledger:
 
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         self.path = folder / FILE_NAME
-        if not (create or self.path.is_file()):
-            raise InputError(f"{folder} is not a run folder: it has no {FILE_NAME}")
         with self._guard():
+            if not (create or self.path.is_file()):
+                raise InputError(f"{folder} is not a run folder: it has no {FILE_NAME}")
+            if create and not self.path.exists():
+                self.path.touch(0o600)
             self._db = sqlite3.connect(self.path, timeout=60)
             try:
                 self._check_format(create)
@@ -71,7 +83,7 @@ class Ledger:
             row = self._db.execute("SELECT CAST(spec AS BLOB), checksum FROM run").fetchone()
         if row is None:
             raise InputError(f"{self.path} holds no run yet")
-        if zlib.crc32(row[0]) != row[1]:
+        if row[0] is None or zlib.crc32(row[0]) != row[1]:
             raise self._damaged("its spec")
         try:
             return Spec.model_validate_json(row[0])
@@ -125,25 +137,57 @@ class Ledger:
         with self._guard(), self._db:
             self._db.execute("INSERT INTO scores VALUES (?, ?)", (line["round"], json.dumps(line)))
 
-    def scores(self) -> list[Line]:
+    def checksum(self, round: int) -> int | None:
+        found: int | None = self._one("SELECT checksum FROM entries WHERE round = ?", round)
+        return found
+
+    def scores(self) -> Iterator[Line]:
         with self._guard():
-            return [
-                json.loads(line)
-                for (line,) in self._db.execute("SELECT line FROM scores ORDER BY round")
-            ]
+            for round, line in self._db.execute("SELECT round, line FROM scores ORDER BY round"):
+                yield self._parsed(round, line, _OF_A_SCORE)
+
+    def last_scored(self) -> int:
+        return int(self._one("SELECT coalesce(max(round), -1) FROM scores"))
+
+    def score_line(self, round: int) -> Line | None:
+        line = self._one("SELECT line FROM scores WHERE round = ?", round)
+        return None if line is None else self._parsed(round, line, _OF_A_SCORE)
 
     def round_line(self, round: int) -> Line:
-        """A stored round's line; empty for round 0."""
-        with self._guard():
-            row = self._db.execute("SELECT line FROM entries WHERE round = ?", (round,)).fetchone()
-            return dict(json.loads(row[0])) if row else {}
+        """A stored round's line; empty for any other round."""
+        if not 1 <= round <= self.rounds:
+            return {}
+        line = self._one("SELECT line FROM entries WHERE round = ?", round)
+        return self._parsed(round, line, _OF_A_ROUND)
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> Iterator[bytes]:
         """Every round's and score's line, as JSON, in the order of rounds."""
-        query = "SELECT round, 0, line FROM entries UNION ALL SELECT round, 1, line FROM scores"
+        each = "SELECT round, {}, CAST(coalesce(line, '') || x'0a' AS BLOB) FROM {}"
+        query = f"{each.format(0, 'entries')} UNION ALL {each.format(1, 'scores')} ORDER BY 1, 2"
         with self._guard():
-            for _, _, line in self._db.execute(f"{query} ORDER BY 1, 2"):
-                yield line
+            yield from map(itemgetter(2), self._db.execute(query))
+
+    def size_of_lines(self) -> int:
+        """The bytes that `lines` gives. Reads the whole file, and raises if rounds are lost."""
+        query = "SELECT count(*), total(length(CAST(line AS BLOB)) + 1) FROM "
+        with self._guard():
+            count, of_rounds = self._db.execute(query + "entries").fetchone()
+            of_scores = self._db.execute(query + "scores").fetchone()[1]
+        if count != self.rounds:
+            raise self._damaged(f"it has {count} of {self.rounds} rounds")
+        return int(of_rounds + of_scores)
+
+    def _one(self, query: str, *values: int) -> Any:
+        with self._guard():
+            row = self._db.execute(query, values).fetchone()
+        return row[0] if row else None
+
+    def _parsed(self, round: int, text: str, numbers: tuple[str, ...]) -> Line:
+        with suppress(ValueError, TypeError, LookupError, RecursionError):
+            line: Line = json.loads(text)
+            if line["round"] == round and all(math.isfinite(line[name]) for name in numbers):
+                return line
+        raise self._damaged(f"the metrics of round {round}")
 
     def _check_format(self, create: bool) -> None:
         version = self._db.execute("PRAGMA user_version").fetchone()[0]
@@ -165,7 +209,10 @@ class Ledger:
     def _guard(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.OperationalError as error:  # a full disk, a lock, no permission
-            raise RunError(f"cannot use {self.path}: {error}") from None
-        except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
-            raise self._damaged(error) from None
+        except OSError as error:
+            raise InputError(f"cannot use {self.path}: {error.strerror}") from None
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code not in _OF_THE_MACHINE:
+                raise self._damaged(error) from None
+            raise StorageError(self.path, error) from None

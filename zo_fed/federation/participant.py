@@ -1,20 +1,27 @@
-"""A participant's side of the protocol: one replica that measures, scores, or does both."""
+"""A participant's side of the protocol, over any number of streams. It imports torch on demand."""
 
+from __future__ import annotations
+
+import gc
 import json
 import logging
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from zo_fed.config.options import Local, Spec
-from zo_fed.engine.hardware import choose_hardware
 from zo_fed.errors import InputError, RunError
-from zo_fed.federation.client import measure
-from zo_fed.federation.evaluator import score
-from zo_fed.federation.replica import Replica
-from zo_fed.protocol import Down, Entry, Goodbye, Hello, Instruction, Ready, Reply, Up, Welcome
-from zo_fed.tasks.batches import Shares, validation_batches
+from zo_fed.federation.checks import check_instruction, printable, read_spec
+from zo_fed.protocol import Down, Goodbye, Hello, Instruction, Ready, Reply, Up, Welcome
+
+if TYPE_CHECKING:
+    from zo_fed.federation.worker import Worker
 
 log = logging.getLogger(__name__)
+
+# What a master may change in a run when it starts again.
+_MAY_CHANGE = ("iterations", "lr", "fingerprint")
 
 
 @dataclass
@@ -25,62 +32,80 @@ class Participant:
     scores: bool
     # Whether a round's other clients run on this machine too.
     shares_cores: bool = False
-    on_welcome: Callable[[str], None] = lambda role: None
-    finished: bool = field(default=False, init=False)
-    _pending: list[Entry] = field(default_factory=list, init=False)
+    on_first_welcome: Callable[[str], None] = lambda role: None
+    # The last words of the current stream.
+    goodbye: Goodbye | None = field(default=None, init=False)
+    # The simulation's participant holds every place. Any other is told its one.
+    places: Sequence[int] = ()
+    worker: Worker | None = field(default=None, init=False)
+    _spec: Spec | None = field(default=None, init=False)
+    _checksum: int = field(default=0, init=False)  # of the last entry taken
 
     def hello(self) -> Up:
+        """Begin a stream."""
+        self.goodbye = None
         role = Hello.CLIENT if self.measures else Hello.EVALUATOR
-        return Up(hello=Hello(role=role, options=json.dumps(self.given.given())))
+        hello = Hello(role=role, options=json.dumps(self.given.given()))
+        if self.local.client_id is not None:
+            hello.pinned_place = self.local.client_id
+        elif self.places:
+            hello.former_place = self.places[0]
+        return Up(hello=hello)
 
     def handle(self, message: Down) -> Up | None:
         match message.WhichOneof("kind"):
             case "welcome":
-                return Up(ready=self._load(message.welcome))
-            case "entries":
-                self._pending += message.entries.entries
-                if not message.entries.more:
-                    self.replica.apply(self._pending)
-                    self._pending.clear()
+                return Up(ready=self._prepare(message.welcome))
             case "instruction":
                 return Up(reply=self._follow(message.instruction))
             case "goodbye":
                 self._leave(message.goodbye)
         return None
 
-    def _load(self, welcome: Welcome) -> Ready:
-        spec = Spec.model_validate_json(welcome.spec)
+    def _prepare(self, welcome: Welcome) -> Ready:
+        spec = read_spec(welcome.spec)
         if "large_model" in self.given.model_fields_set:
             spec = spec.model_copy(update={"large_model": self.given.large_model})
-        self.on_welcome(f"client-{welcome.place}" if self.measures else "evaluator")
-        log.info("Loading %s", spec.large_model)
+        if len(self.places) <= 1:
+            self.places = [welcome.place]
+        if self._spec is None:
+            self.on_first_welcome(f"client-{welcome.place}" if self.measures else "evaluator")
+        elif conflict := spec.conflict(self._spec.model_dump(mode="json"), free=_MAY_CHANGE):
+            raise RunError(f"the master came back with another run: {printable(conflict)}")
+        else:
+            log.info("Joined the run again")
+        self._spec = spec
 
-        sharing = spec.num_sample_clients if self.shares_cores else 1
-        hardware = choose_hardware(spec.model_dtype, self.local, welcome.place, sharing)
-        self.replica = Replica(spec, hardware)
-        folder, tokenizer = self.local.data_dir, self.replica.tokenizer
-        if self.measures:
-            self._shares = Shares(spec, folder, tokenizer)
-        if self.scores:
-            self._validation = list(validation_batches(spec, folder, tokenizer))
-        log.info("Ready, on %s", hardware.device)
-        return Ready(fingerprint=self.replica.fingerprint, model=spec.large_model)
+        if self.worker is None:
+            log.info("Loading %s", printable(spec.large_model))
+            from zo_fed.federation.worker import Worker
+
+            sharing = spec.num_sample_clients if self.shares_cores else 1
+            self.worker = Worker(
+                spec, self.local, welcome.place, sharing, measures=self.measures, scores=self.scores
+            )
+        replica = self.worker.replica
+        return Ready(fingerprint=replica.fingerprint, round=replica.round, checksum=self._checksum)
 
     def _follow(self, instruction: Instruction) -> Reply:
-        round = instruction.base_round
-        assert self.replica.round == round
-        if instruction.kind == Instruction.SCORE:
-            log.debug("Scoring round %d", round)
-            return Reply(base_round=round, score=score(self.replica, self._validation))
-        log.debug("Measuring for round %d", round + 1)
-        return Reply(
-            base_round=round, measurements=measure(self.replica, self._shares, instruction)
-        )
+        if self.worker is None:
+            raise RunError("the master sent an instruction before its welcome")
+        replica = self.worker.replica
+        check_instruction(replica.spec, self.places, replica.round, instruction)
+        if instruction.entries:
+            self._checksum = zlib.crc32(instruction.entries[-1].SerializeToString())
+        return self.worker.follow(instruction)
 
     def _leave(self, goodbye: Goodbye) -> None:
-        if goodbye.cause == Goodbye.REFUSED:
-            raise InputError(f"refused by the master: {goodbye.reason}")
-        if goodbye.cause != Goodbye.FINISHED:
-            raise RunError(f"the run stopped: {goodbye.reason}")
-        log.info("The run has finished")
-        self.finished = True
+        self.goodbye = Goodbye(cause=goodbye.cause, reason=printable(goodbye.reason))
+        match goodbye.cause:
+            case Goodbye.FINISHED:
+                log.info("The run has finished")
+            case Goodbye.REFUSED:
+                raise InputError(f"refused by the master: {self.goodbye.reason}")
+            case Goodbye.STOPPED:
+                raise RunError(f"the run stopped: {self.goodbye.reason}")
+            case Goodbye.REBUILD:
+                log.warning("Rebuilding a replica from the ledger: %s", self.goodbye.reason)
+                self.worker = None
+                gc.collect()  # a model is full of cycles, and two may not fit

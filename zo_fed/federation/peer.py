@@ -2,11 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from zo_fed.federation.ledger import Ledger
-from zo_fed.protocol import Down, Entries, Instruction, Reply
+from zo_fed.protocol import Down, Instruction, Reply
+
+_ONLY_ENTRIES = (Instruction.FOLLOW, Instruction.CATCH_UP)
 
 
 @dataclass
@@ -17,41 +20,82 @@ class Traffic:
     down: int = 0
 
 
+@dataclass(frozen=True)
+class Identity:
+    """What a participant's credentials allow: any role, unless they name a place."""
+
+    client: int | None = None
+    evaluator: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    instruction: Instruction
+    reply: asyncio.Future[Reply | None]  # None if the participant leaves first
+
+
+class Stage(IntEnum):
+    CONNECTED = 0
+    LOADING = 1
+    CATCHING_UP = 2
+    PRESENT = 3
+
+
 class Peer:
-    def __init__(self, ledger: Ledger, traffic: Traffic) -> None:
+    def __init__(self, ledger: Ledger, traffic: Traffic, identity: Identity) -> None:
+        self.identity = identity
         self.places: list[int] = []
-        self.welcomed = self.ready = False
-        # A client gets each entry at once. The evaluator gets those that its next score needs.
-        self.follows = False
-        self.asked: tuple[Instruction, asyncio.Future[Reply | None]] | None = None
+        self.stage = Stage.CONNECTED
+        # The last entry that it has confirmed, and its weights' sketch there.
+        self.round = 0
+        self.sketch: Sequence[float] = ()
+        # It is sent the entries up to this one even while there is no request for it.
+        self.goal = 0
+        self.request: Request | None = None
+        self.unanswered: Instruction | None = None
         self._ledger, self._traffic = ledger, traffic
-        self._sent_round = 0
         self._outbox: deque[Down] = deque()
         self._news = asyncio.Event()
 
     def send(self, message: Down) -> None:
         self._outbox.append(message)
-        self.wake()
+        self._news.set()
 
-    def wake(self) -> None:
+    def follow(self, round: int) -> None:
+        self.goal = round
         self._news.set()
 
     def ask(self, instruction: Instruction) -> asyncio.Future[Reply | None]:
-        """The reply to come, or None if the participant leaves first."""
-        self.asked = instruction, asyncio.get_running_loop().create_future()
-        self.send(Down(instruction=instruction))
-        return self.asked[1]
+        self.request = Request(instruction, asyncio.get_running_loop().create_future())
+        self.follow(instruction.base_round)
+        return self.request.reply
+
+    def withdraw(self) -> None:
+        """Give up on the request. If it has been sent, the peer stays busy until its late reply."""
+        if self.unanswered is None or self.unanswered.kind in _ONLY_ENTRIES:
+            self.request = None
+
+    def confirm(self, reply: Reply) -> None:
+        """Take the reply to the unanswered instruction."""
+        assert self.unanswered is not None
+        kind, self.unanswered = self.unanswered.kind, None
+        self.round, self.sketch = reply.base_round, list(reply.sketch)
+        if kind != Instruction.CATCH_UP:
+            self.stage = Stage.PRESENT
+        if kind not in _ONLY_ENTRIES:
+            self.settle(reply)
+        self._news.set()
 
     def settle(self, reply: Reply | None) -> None:
-        if self.asked and not self.asked[1].done():
-            self.asked[1].set_result(reply)
-        self.asked = None
+        if self.request and not self.request.reply.done():
+            self.request.reply.set_result(reply)
+        self.request = None
 
     async def messages(self) -> AsyncIterator[Down]:
         """What the transport should send, up to the goodbye.
 
-        Entries are read from the ledger as the transport asks for them, so a slow or late
-        participant costs the master no memory.
+        A page of entries is read from the ledger once the one before it is confirmed, so a slow or
+        late participant costs the master no memory, and fills no queue on a thin link.
         """
         while True:
             self._news.clear()
@@ -65,11 +109,17 @@ class Peer:
 
     def _next(self) -> Down | None:
         if self._outbox:
-            needed = self._outbox[0].instruction.base_round  # 0 for any other message
-        else:
-            needed = self._ledger.rounds if self.follows else 0
-        if self._sent_round < needed:
-            page = self._ledger.page(self._sent_round, needed)
-            self._sent_round = page[-1].round
-            return Down(entries=Entries(entries=page, more=self._sent_round < needed))
-        return self._outbox.popleft() if self._outbox else None
+            return self._outbox.popleft()
+        if self.unanswered or not (self.request or self.round < self.goal):
+            return None
+        wanted = Instruction(kind=Instruction.FOLLOW, base_round=self.goal)
+        if self.request:
+            wanted = self.request.instruction
+        behind = self.round < wanted.base_round
+        entries = self._ledger.page(self.round, wanted.base_round) if behind else []
+        if behind and entries[-1].round < wanted.base_round:
+            wanted = Instruction(kind=Instruction.CATCH_UP, base_round=entries[-1].round)
+        self.unanswered = wanted
+        message = Down(instruction=wanted)
+        message.instruction.entries.extend(entries)
+        return message

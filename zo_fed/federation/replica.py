@@ -52,6 +52,8 @@ class Replica:
             for device in {hardware.device, hardware.home}
         }
         self.directions, self._home_directions = on[hardware.device], on[hardware.home]
+        self.trained = [self.weights.exact[name] for name in sorted(tensors)]
+        self._unwritten = self.at_rest()
 
     @cached_property
     def engine(self) -> Engine:
@@ -63,19 +65,22 @@ class Replica:
 
     def apply(self, entries: Iterable[Entry]) -> None:
         """Take the steps of the next entries, many of them in one pass over the weights."""
-        trajectory = self.at_rest()
+        self.take(entries)
+        self._write()
+
+    def take(self, entries: Iterable[Entry]) -> None:
+        """Like `apply`, but the last steps may stay unwritten, to be folded with further ones."""
         for entry in entries:
             assert entry.round == self.round + 1
             for index, step in enumerate(entry.steps):
                 keys = direction_keys(self.spec.seed, entry.round, index, len(step.slopes))
-                trajectory = trajectory.step(keys, np.array(step.slopes), entry.lr)
+                self._unwritten = self._unwritten.step(keys, np.array(step.slopes), entry.lr)
             self.round = entry.round
-            if len(trajectory.keys) >= _MOST_FOLDED:
-                self._advance(trajectory)
-                trajectory = self.at_rest()
-        if len(trajectory.keys):
-            self._advance(trajectory)
+            if len(self._unwritten.keys) >= _MOST_FOLDED:
+                self._write()
 
-    def _advance(self, trajectory: Trajectory) -> None:
-        with explaining_memory(_TOO_LARGE):
-            self.weights.advance(trajectory, self._home_directions)
+    def _write(self) -> None:
+        if len(self._unwritten.keys):
+            with explaining_memory(_TOO_LARGE):
+                self.weights.advance(self._unwritten, self._home_directions)
+            self._unwritten = self.at_rest()

@@ -1,139 +1,149 @@
-"""Who takes part in a run: admitting participants, and getting answers from their places."""
+"""Who takes part in a run: admitting participants to places, and turning them away."""
 
 import asyncio
-import json
+import heapq
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from zo_fed.config.options import FINGERPRINT
+from zo_fed.federation.agreement import odd_ones
+from zo_fed.federation.checks import Refusal, check_options, check_reply, check_size
 from zo_fed.federation.folder import RunFolder
-from zo_fed.federation.peer import Peer, Traffic
-from zo_fed.protocol import (
-    Down,
-    Goodbye,
-    Hello,
-    Instruction,
-    Measurement,
-    Ready,
-    Reply,
-    Score,
-    Up,
-    Welcome,
-)
-from zo_fed.zo.methods import METHODS
+from zo_fed.federation.peer import Identity, Peer, Stage, Traffic
+from zo_fed.protocol import Down, Goodbye, Hello, Ready, Up, Welcome
+from zo_fed.report.progress import name_clients
 
 log = logging.getLogger(__name__)
 
-
-class Refusal(Exception):
-    """Why a participant may not go on. It is told, and the run goes on without it."""
+# A place is given out this often within this many seconds at most. Each join may read the ledger.
+MOST_JOINS, JOIN_SECONDS = 20, 5.0
+# A new entry goes at once to this many idle clients at least, and to this many a second at most.
+# Those of a large federation get theirs in batches, the furthest behind first.
+_FOLLOWERS_A_ROUND, _FOLLOWERS_A_SECOND = 8, 200
 
 
 class Roster:
     """Places 0 to `num_clients` - 1 are the clients'. The next one is the evaluator's."""
 
-    def __init__(self, folder: RunFolder, on_wait: Callable[[str], None]) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         totals = folder.totals(folder.ledger.rounds)
         self.traffic = Traffic(totals["bytes_up"], totals["bytes_down"])
         self.evaluator_place = folder.spec.num_clients
-        self._folder, self._on_wait = folder, on_wait
+        self.seated: dict[int, Peer] = {}
+        # The clients' places whose replicas have caught up.
+        self.present: set[int] = set()
+        self._folder = folder
         self._peers: set[Peer] = set()
-        self._seated: dict[int, Peer] = {}
+        self._joins: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_JOINS))
+        # Places that were told to rebuild, and have agreed with no other replica since.
+        self._rebuilt: set[int] = set()
         self._begun = False
+        self._announced = time.monotonic()
         self._farewell: Down | None = None
         self._changed = asyncio.Event()
 
     # What a transport calls.
 
-    def connect(self, places: Iterable[int] = ()) -> Peer:
+    def connect(self, identity: Identity, places: Iterable[int] = ()) -> Peer:
         """A new stream. The simulation's brings its places; any other is given one."""
-        peer = Peer(self._folder.ledger, self.traffic)
+        peer = Peer(self._folder.ledger, self.traffic, identity)
         self._peers.add(peer)
         self._seat(peer, places)
         if self._farewell:
             peer.send(self._farewell)
         return peer
 
-    def receive(self, peer: Peer, message: Up) -> None:
+    def receive(self, peer: Peer, message: Up) -> bool:
+        """Returns whether to read on. A participant speaks only in turn, which limits its rate."""
         if peer not in self._peers or self._farewell:
-            return
+            return False
         self.traffic.up += message.ByteSize()
+        spec, stage = self._folder.spec, peer.stage
         try:
+            check_size(spec, message, len(peer.places))
             match message.WhichOneof("kind"):
-                case "hello" if not peer.welcomed:
+                case "hello" if stage == Stage.CONNECTED:
                     self._welcome(peer, message.hello)
-                case "ready" if peer.welcomed and not peer.ready:
+                case "ready" if stage == Stage.LOADING:
                     self._admit(peer, message.ready)
-                case "reply" if peer.asked:
-                    self._check(message.reply, peer.asked[0])
-                    peer.settle(message.reply)
+                case "reply" if peer.unanswered:
+                    check_reply(spec, peer.unanswered, message.reply)
+                    peer.confirm(message.reply)
                 case kind:
                     raise Refusal(f"it sent a {kind or 'message'} out of turn")
         except Refusal as refusal:
-            log.info("Refused %s: %s", self.name(peer.places), refusal)
-            peer.send(Down(goodbye=Goodbye(cause=Goodbye.REFUSED, reason=str(refusal))))
-            self.disconnect(peer)
+            self.refuse(peer, refusal)
+            return False
+        if stage != peer.stage == Stage.PRESENT:
+            self.present.update(set(peer.places) - {self.evaluator_place})
+            log.debug("Admitted %s at round %d", self.name(peer.places), peer.round)
+        self._notify()
+        return True
+
+    def refuse(self, peer: Peer, refusal: Refusal) -> None:
+        if peer in self._peers:
+            level = logging.DEBUG if refusal.cause == Goodbye.OCCUPIED else logging.INFO
+            log.log(level, "Refused %s: %s", self.name(peer.places), refusal)
+            peer.send(Down(goodbye=Goodbye(cause=refusal.cause, reason=str(refusal))))
+            self._remove(peer)
 
     def disconnect(self, peer: Peer) -> None:
-        if peer not in self._peers:
-            return
-        if peer.places and not self._farewell:
-            log.info("Lost %s", self.name(peer.places))
-        self._peers.remove(peer)
-        for place in peer.places:
-            del self._seated[place]
-        peer.settle(None)
-        self._changed.set()
+        if peer in self._peers:
+            if peer.places and not self._farewell:
+                log.info("Lost %s", self.name(peer.places))
+            self._remove(peer)
 
     # What the master calls.
 
-    async def gathered(self, places: Sequence[int]) -> None:
-        """Wait until each of these places has a participant that is ready."""
-        while absent := [p for p in places if p not in self._seated or not self._seated[p].ready]:
-            if absent != [self.evaluator_place]:  # training never waits for the evaluator
-                self._on_wait(f"Waiting for {self.name(absent)}")
-            await self._change()
-
-    async def measure(self, places: Sequence[int], instruction: Instruction) -> list[Measurement]:
-        """A measurement from each place. If its client leaves, the next one there is asked."""
-        measured: dict[int, Measurement] = {}
-        while missing := [place for place in places if place not in measured]:
-            await self.gathered(missing)
-            held: dict[Peer, list[int]] = defaultdict(list)
-            for place in missing:
-                held[self._seated[place]].append(place)
-            replies = [peer.ask(_for_places(instruction, own)) for peer, own in held.items()]
-            for own, pending in zip(held.values(), replies, strict=True):
-                if reply := await pending:
-                    measured.update(zip(own, reply.measurements, strict=True))
-        return [measured[place] for place in places]
-
-    async def score(self, round: int) -> Score:
-        while True:
-            await self.gathered([self.evaluator_place])
-            instruction = Instruction(kind=Instruction.SCORE, base_round=round)
-            if reply := await self._seated[self.evaluator_place].ask(instruction):
-                return reply.score
-
-    async def evaluator_absent_for(self, seconds: float) -> None:
-        """Return once no evaluator has been connected for this long."""
-        while True:
-            while self.evaluator_place in self._seated:
-                await self._change()
-            try:
-                async with asyncio.timeout(seconds):
-                    self._on_wait(f"Waiting up to {seconds:g} s for the evaluator")
-                    while self.evaluator_place not in self._seated:
-                        await self._change()
-            except TimeoutError:
-                return
+    async def change(self, seconds: float | None = None) -> None:
+        """Wait until a participant has come, answered or gone, or for that long."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
 
     def announce(self) -> None:
-        """Tell the streams that the ledger has a new entry."""
-        for peer in self._peers:
-            peer.wake()
+        """Pass the ledger's new entry on to the clients."""
+        rounds, now = self._folder.ledger.rounds, time.monotonic()
+        count = max(_FOLLOWERS_A_ROUND, int(_FOLLOWERS_A_SECOND * (now - self._announced)))
+        self._announced = now
+        followers = (
+            peer
+            for peer in self._peers
+            if peer.stage >= Stage.CATCHING_UP and peer.places[-1] != self.evaluator_place
+        )
+        for peer in heapq.nsmallest(count, followers, key=lambda peer: peer.goal):
+            peer.follow(rounds)
+
+    def drifted(
+        self, round: int, also: Iterable[Peer] = (), known: Sequence[float] = ()
+    ) -> set[Peer]:
+        """Compare the replicas that stand at a round, and send off those that disagree.
+
+        `also` are peers that may have left since they answered. `known` is a sketch that was agreed
+        for that round before, and outvotes them all.
+        """
+        standing = (peer for peer in self._peers if peer.round == round and peer.sketch)
+        voters = sorted({*standing, *also}, key=lambda peer: peer.places[0])
+        sketches = [peer.sketch for peer in voters] + [known] * (len(voters) + 1) * bool(known)
+        if len(sketches) < 2:
+            return set()
+        trusted = [peer.places[0] in self._rebuilt for peer in voters]
+        steps = round * self._folder.spec.local_update_steps
+        odd = {voters[index] for index in odd_ones(sketches, trusted, steps)}
+        for peer in odd:
+            reason = f"its replica of round {round} differs from the others"
+            if peer.places[0] in self._rebuilt:
+                self.refuse(peer, Refusal(f"{reason}, even when rebuilt from the ledger"))
+            else:
+                self.refuse(peer, Refusal(reason, Goodbye.REBUILD))
+                self._rebuilt.add(peer.places[0])
+        if len(sketches) - len(odd) > 1:
+            self._rebuilt -= {peer.places[0] for peer in voters if peer not in odd}
+        return odd
 
     def dismiss(self, goodbye: Goodbye) -> None:
         self._farewell = Down(goodbye=goodbye)
@@ -143,75 +153,81 @@ class Roster:
     def name(self, places: Sequence[int]) -> str:
         if not places or list(places) == [self.evaluator_place]:
             return "the evaluator" if places else "a participant"
-        listed = ", ".join(map(str, places[:8])) + (
-            f" and {len(places) - 8} more" if places[8:] else ""
-        )
-        return f"client{'s' if places[1:] else ''} {listed}"
+        return name_clients(places[:8], len(places))
 
     def _welcome(self, peer: Peer, hello: Hello) -> None:
-        spec = self._folder.spec
-        try:
-            given = dict(json.loads(hello.options))
-        except (ValueError, TypeError, RecursionError):
-            raise Refusal("its options are not a JSON object") from None
-        if conflict := spec.conflict(given, free=() if spec.fingerprint else ("fingerprint",)):
-            raise Refusal(conflict)
+        check_options(self._folder.spec, hello.options)
         if not peer.places:
-            self._seat(peer, [self._free_place(hello.role)])
-        peer.welcomed = True
-        peer.send(Down(welcome=Welcome(spec=spec.model_dump_json(), place=peer.places[0])))
+            place, now = self._place_for(peer.identity, hello), time.monotonic()
+            joins = self._joins[place]
+            if len(joins) == MOST_JOINS and now - joins[0] < JOIN_SECONDS:
+                reason = f"it joined {MOST_JOINS} times in {JOIN_SECONDS:g} s"
+                raise Refusal(reason, Goodbye.LATER)
+            joins.append(now)
+            self._seat(peer, [place])
+        peer.stage = Stage.LOADING
+        spec = self._folder.spec.model_dump_json()
+        peer.send(Down(welcome=Welcome(spec=spec, place=peer.places[0])))
 
-    def _free_place(self, role: int) -> int:
-        if role == Hello.EVALUATOR:
+    def _place_for(self, identity: Identity, hello: Hello) -> int:
+        clients, wish = self.evaluator_place, hello.WhichOneof("wish")
+        pinned = hello.pinned_place if wish == "pinned_place" else identity.client
+        if hello.role == Hello.EVALUATOR:
+            if identity.client is not None:
+                raise Refusal(f"its credentials are client {identity.client}'s")
             if not self._folder.spec.eval_iterations:
                 raise Refusal("the run has --eval-iterations=0, so it needs no evaluator")
-            if self.evaluator_place in self._seated:
-                raise Refusal("the run already has an evaluator")
-            return self.evaluator_place
-        for place in range(self.evaluator_place):
-            if place not in self._seated:
+            wanted, taken = [clients], "the run already has an evaluator"
+        elif identity.evaluator:
+            raise Refusal("its credentials are the evaluator's")
+        elif pinned is not None:
+            if identity.client not in (None, pinned):
+                raise Refusal(
+                    f"--client-id={pinned}, but its credentials are for {identity.client}"
+                )
+            if pinned >= clients:
+                raise Refusal(f"it is client {pinned}, but the run's are 0 to {clients - 1}")
+            wanted, taken = [pinned], f"the run already has a client {pinned}"
+        else:
+            former = [hello.former_place] if wish and hello.former_place < clients else []
+            wanted = [*former, *range(min(clients, len(self.seated) + 1))]
+            taken = f"the run already has all of its --num-clients={clients}"
+        for place in wanted:
+            if place not in self.seated:
                 return place
-        raise Refusal(f"the run already has all of its --num-clients={self.evaluator_place}")
-
-    def _seat(self, peer: Peer, places: Iterable[int]) -> None:
-        peer.places = list(places)
-        self._seated.update(dict.fromkeys(peer.places, peer))
-        self._changed.set()
+        raise Refusal(taken, Goodbye.OCCUPIED)
 
     def _admit(self, peer: Peer, ready: Ready) -> None:
-        spec = self._folder.spec
+        spec, ledger = self._folder.spec, self._folder.ledger
         if not re.fullmatch(FINGERPRINT, ready.fingerprint):
             raise Refusal("its fingerprint is malformed")
         if spec.fingerprint not in (None, ready.fingerprint):
             raise Refusal(
-                f"--large-model: the base weights or tokenizer of {ready.model} differ from the "
-                f"run's (fingerprint {ready.fingerprint}, not {spec.fingerprint})"
+                "--large-model: the base weights or tokenizer of its model differ from the run's "
+                f"(fingerprint {ready.fingerprint}, not {spec.fingerprint})"
             )
+        if ready.round and ready.checksum != ledger.checksum(ready.round):
+            raise Refusal(f"its round {ready.round} is not this ledger's", Goodbye.REBUILD)
         if not self._begun:
             self._folder.begin(ready.fingerprint)
             self._begun = True
-        log.debug("Admitted places %s", peer.places[:8])
-        peer.ready, peer.follows = True, self.evaluator_place not in peer.places
-        peer.wake()
+        peer.round = ready.round
+        # The evaluator gets only the entries that its next score needs.
+        peer.follow(0 if peer.places[-1] == self.evaluator_place else ledger.rounds)
+        peer.stage = Stage.CATCHING_UP if peer.round < peer.goal else Stage.PRESENT
+
+    def _seat(self, peer: Peer, places: Iterable[int]) -> None:
+        peer.places = list(places)
+        self.seated.update(dict.fromkeys(peer.places, peer))
+
+    def _remove(self, peer: Peer) -> None:
+        self._peers.remove(peer)
+        self.present.difference_update(peer.places)
+        for place in peer.places:
+            del self.seated[place]
+        peer.settle(None)
+        self._notify()
+
+    def _notify(self) -> None:
         self._changed.set()
-
-    def _check(self, reply: Reply, asked: Instruction) -> None:
-        if reply.base_round != asked.base_round:
-            raise Refusal(f"it answered for round {reply.base_round}, not {asked.base_round}")
-        spec = self._folder.spec
-        shape = [[len(step.slopes) for step in m.steps] for m in reply.measurements]
-        steps = [METHODS[spec.method].report_size(spec.num_pert)] * spec.local_update_steps
-        if shape != [[1] if asked.kind == Instruction.CALIBRATE else steps] * len(asked.places):
-            raise Refusal("its reply has the wrong number of slopes")
-        if reply.HasField("score") != (asked.kind == Instruction.SCORE):
-            raise Refusal("its reply is of the wrong kind")
-
-    async def _change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
-
-
-def _for_places(instruction: Instruction, places: list[int]) -> Instruction:
-    own = Instruction(places=places)
-    own.MergeFrom(instruction)
-    return own
+        self._changed = asyncio.Event()

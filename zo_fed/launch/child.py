@@ -10,15 +10,14 @@ import sys
 import threading
 
 from zo_fed.config.options import Local, Spec
-from zo_fed.errors import RunError
+from zo_fed.errors import RunError, first_line
+from zo_fed.launch.participant import join
 from zo_fed.report.logs import logging_to
 
 
 def main() -> None:
     local = Local.model_validate_json(sys.stdin.readline())
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    from zo_fed.launch.participant import join  # slow, so the watch starts first
-
     to_launcher = logging.StreamHandler(sys.stdout)
     to_launcher.setLevel(logging.WARNING)
     to_launcher.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
@@ -28,6 +27,10 @@ def main() -> None:
         except RunError as error:
             logging.getLogger(__name__).error("%s", error)
             sys.exit(error.exit_status)
+        except Exception as error:  # its traceback goes to the log
+            crash = f"{type(error).__name__}: {first_line(error)}"
+            logging.getLogger(__name__).error("a %s crashed with %s", sys.argv[1], crash)
+            raise
 
 
 def _end_with_launcher() -> None:

@@ -1,12 +1,10 @@
-"""What surrounds a master however it is started: folder, log, progress, signals, last words."""
+"""What surrounds a master however it is started: folder, log, progress, last words."""
 
 import asyncio
 import logging
 import shlex
-import signal
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from zo_fed.config.options import Local, Spec
 from zo_fed.federation.folder import open_run
@@ -18,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def open_master(given: Spec, local: Local, *, lockstep: bool = False) -> Iterator[Master]:
+def open_master(
+    given: Spec, local: Local, command: Sequence[str], *, lockstep: bool = False
+) -> Iterator[Master]:
+    """`command` is what the user typed."""
     with open_run(given, local) as folder, logging_to(log_file(folder.path, "master")):
         ledger = folder.ledger
         resuming = f", resuming after round {ledger.rounds}" if ledger.rounds else ""
@@ -30,25 +31,7 @@ def open_master(given: Spec, local: Local, *, lockstep: bool = False) -> Iterato
             with Progress(ledger.rounds, spec.iterations) as progress:
                 yield Master(folder, progress, lockstep=lockstep)
         except (KeyboardInterrupt, asyncio.CancelledError):
-            log.warning(
-                "Stopped after round %d. To resume, run the same command with --output-dir=%s",
-                ledger.rounds,
-                shlex.quote(str(folder.path)),
-            )
+            again = [*command, f"--output-dir={folder.path}"] if not local.output_dir else command
+            log.warning("Stopped after round %d. To resume: %s", ledger.rounds, shlex.join(again))
             raise
-        log.info("%s", closing_words(folder.finish(), ledger.scores(), folder.path))
-
-
-def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """Run an event loop in which SIGTERM, like Ctrl-C, cancels `main` and lets it clean up."""
-
-    async def guarded() -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        await main
-
-    try:
-        asyncio.run(guarded())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+        log.info("%s", closing_words(folder.finish(), ledger.score_line(0), folder.path))

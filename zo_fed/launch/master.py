@@ -1,13 +1,13 @@
 """`zo-fed master` and `zo-fed run`: a master on gRPC, alone or with its participants."""
 
 import logging
-from contextlib import AsyncExitStack
+from collections.abc import Sequence
 
 from zo_fed.config.options import Local, Spec
 from zo_fed.federation.race import race
 from zo_fed.federation.roster import Roster
 from zo_fed.launch.hosting import open_master
-from zo_fed.launch.processes import participants
+from zo_fed.launch.processes import supervise
 from zo_fed.report.logs import keep_off_screen
 from zo_fed.rpc import settings
 from zo_fed.rpc.server import Server
@@ -15,16 +15,20 @@ from zo_fed.rpc.server import Server
 log = logging.getLogger(__name__)
 
 
-async def serve(given: Spec, local: Local, *, launching: bool) -> None:
+async def serve(given: Spec, local: Local, command: Sequence[str], *, launching: bool) -> None:
     if launching and "rpc_master_port" not in local.model_fields_set:
         local = local.model_copy(update={"rpc_master_port": 0})
-    if launching:  # a child that is refused or lost ends the run with its own message
+    if launching:  # a child that is refused or lost has its own message
         keep_off_screen(Roster.__module__)
     server = Server(local)
-    with open_master(given, local) as master:
+    with open_master(given, local, command) as master:
         log.info("Listening on %s", settings.target(local.rpc_master_addr, server.port))
-        async with server.serving(master.roster), AsyncExitStack() as stack:
-            work = [master.run(), server.failure()]
-            if launching:
-                work.append(await stack.enter_async_context(participants(master, server.port)))
-            await race(*work)
+        address = {
+            "rpc_master_addr": settings.reachable(local.rpc_master_addr),
+            "rpc_master_port": server.port,
+        }
+        nearby = master.folder.local.model_copy(update=address)
+        master.folder.publish(nearby)
+        async with server.serving(master):
+            children = [supervise(master, nearby)] if launching else []
+            await race(master.run(), server.failure(), *children)

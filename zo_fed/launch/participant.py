@@ -28,6 +28,6 @@ def join(given: Spec, local: Local, *, evaluator: bool, launched: bool = False) 
             measures=not evaluator,
             scores=evaluator,
             shares_cores=launched or is_loopback(local.rpc_master_addr),
-            on_welcome=open_log,
+            on_first_welcome=open_log,
         )
         take_part(participant)

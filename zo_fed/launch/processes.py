@@ -1,50 +1,75 @@
-"""Clients and the evaluator as child processes that never outlive their launcher."""
+"""Clients and the evaluator as child processes, which never outlive their launcher."""
 
 import asyncio
-import json
 import logging
 import sys
 from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from zo_fed.config.options import Local
 from zo_fed.errors import InputError, RunError
 from zo_fed.federation.master import Master
+from zo_fed.federation.race import race
 
 log = logging.getLogger(__name__)
 
 
-@asynccontextmanager
-async def participants(master: Master, port: int) -> AsyncIterator[Coroutine[Any, Any, None]]:
-    """Start them, and give a coroutine that raises the error of the first one to fail."""
-    folder = master.folder
-    roles = ["client"] * folder.spec.num_clients * master.needs_clients
-    roles += ["evaluator"] * master.needs_evaluator
-    local = folder.local.model_dump(mode="json") | {"rpc_master_port": port}
-    if local["rpc_master_addr"] in ("0.0.0.0", "::", "[::]"):
-        local["rpc_master_addr"] = "127.0.0.1"
-    children: list[tuple[str, Process]] = []
-    if roles:
-        log.info("Starting %d processes, which load %s", len(roles), folder.spec.large_model)
+async def supervise(master: Master, local: Local) -> None:
+    """Keep them running until cancelled, or raise the error of one that fails for good."""
+    spec, logs = master.folder.spec, master.folder.path / "logs"
+    places: list[int | None] = list(range(spec.num_clients if master.needs_clients else 0))
+    places += [None] * master.needs_evaluator
+    if places:
+        log.info("Starting %d processes, which load %s", len(places), spec.large_model)
+    said: set[str] = set()
+
+    async def keep_running(place: int | None) -> None:
+        name = "the evaluator" if place is None else f"client {place}"
+        own, restarts = local.model_copy(update={"client_id": place}), 0
+        while error := await _run(own, name, logs, said):
+            if isinstance(error, InputError) or restarts == local.max_restarts:
+                raise error
+            restarts += 1
+            log.warning("Restart %d of %d for %s: %s", restarts, local.max_restarts, name, error)
+        await never()
+
+    async def never() -> None:
+        await asyncio.Future()  # the master says when the run is over
+
+    await race(never(), *map(keep_running, places))
+
+
+async def _run(local: Local, name: str, logs: Path, said: set[str]) -> RunError | None:
+    """One child to its end. Passes on those of its warnings that are not in `said`."""
+    child, error = await _start(local, logs), None
+    assert child.stdout is not None
     try:
-        for role in roles:
-            children.append((role, await _start(role, local, folder.path / "logs")))
-        yield _watch(children)
+        async for line in child.stdout:
+            kind, _, text = line.decode(errors="replace").rstrip().partition(" ")
+            if kind == "ERROR":
+                error = text
+            elif kind == "WARNING" and text not in said:
+                said.add(text)
+                log.warning("%s", text)
+        status = await child.wait()
     finally:
-        # They hold nothing that the ledger does not.
-        for _, child in children:
-            with suppress(ProcessLookupError):
-                child.kill()
-        for _, child in children:
-            await child.wait()
+        with suppress(ProcessLookupError):
+            child.kill()
+        await child.wait()
+    if not status:
+        return None
+    failure = InputError if status == InputError.exit_status else RunError
+    ending = f"was killed by signal {-status}" if status < 0 else "crashed"
+    hint = "; if memory ran out, `zo-fed simulate` needs one model only" * (status == -9)
+    return failure(error or f"{name} {ending}; see {logs}{hint}")
 
 
-async def _start(role: str, local: dict[str, Any], logs: Path) -> Process:
+async def _start(local: Local, logs: Path) -> Process:
     # The child finds this very package, installed or not, and nothing in the working directory.
     root = str(Path(__file__).parents[2])
     code = f"import sys; sys.path.append({root!r}); from zo_fed.launch.child import main; main()"
+    role = "evaluator" if local.client_id is None else "client"
     with (logs / "stderr.log").open("a") as stderr:
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", code, role),
@@ -54,28 +79,5 @@ async def _start(role: str, local: dict[str, Any], logs: Path) -> Process:
             start_new_session=True,  # Ctrl-C reaches the launcher alone
         )
     assert child.stdin is not None
-    child.stdin.write(f"{json.dumps(local)}\n".encode())
+    child.stdin.write(f"{local.model_dump_json()}\n".encode())
     return child
-
-
-async def _watch(children: list[tuple[str, Process]]) -> None:
-    said: set[str] = set()
-
-    async def watch(role: str, child: Process) -> None:
-        assert child.stdout is not None
-        error = None
-        async for line in child.stdout:
-            kind, _, text = line.decode(errors="replace").rstrip().partition(" ")
-            if kind == "ERROR":
-                error = text
-            elif kind == "WARNING" and text not in said:
-                said.add(text)
-                log.warning("%s", text)
-        if status := await child.wait():
-            failure = InputError if status == InputError.exit_status else RunError
-            ending = f"was killed by signal {-status}" if status < 0 else "crashed"
-            hint = "; if memory ran out, `zo-fed simulate` needs one model only" * (status == -9)
-            raise failure(error or f"a {role} process {ending}; see the run folder's logs{hint}")
-
-    await asyncio.gather(*(watch(role, child) for role, child in children))
-    await asyncio.Future()  # the master says when the run is over

@@ -1,24 +1,29 @@
 """`zo-fed simulate`: the same master, and one participant that holds every place."""
 
+import asyncio
+from collections.abc import Sequence
+
 from zo_fed.config.options import Local, Spec
 from zo_fed.federation.master import Master
 from zo_fed.federation.participant import Participant
+from zo_fed.federation.peer import Identity
 from zo_fed.federation.race import race
 from zo_fed.launch.hosting import open_master
 
 
-async def simulate(given: Spec, local: Local) -> None:
-    with open_master(given, local, lockstep=True) as master:
+def simulate(given: Spec, local: Local, command: Sequence[str]) -> None:
+    with open_master(given, local, command, lockstep=True) as master:
         if master.needs_clients or master.needs_evaluator:
-            await race(_play_every_role(master), master.run())
+            asyncio.run(race(_play_every_role(master), master.run()))
 
 
 async def _play_every_role(master: Master) -> None:
     folder, roster = master.folder, master.roster
+    places = range(roster.evaluator_place + 1)
     participant = Participant(
-        Spec(), folder.local, measures=master.needs_clients, scores=master.needs_evaluator
+        Spec(), folder.local, master.needs_clients, master.needs_evaluator, places=places
     )
-    peer = roster.connect(places=range(roster.evaluator_place + 1))
+    peer = roster.connect(Identity(), places)
     roster.receive(peer, participant.hello())
     async for message in peer.messages():
         if answer := participant.handle(message):

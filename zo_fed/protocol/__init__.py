@@ -2,7 +2,6 @@
 
 from zo_fed.protocol.federation_pb2 import (
     Down,
-    Entries,
     Entry,
     Goodbye,
     Hello,
@@ -10,15 +9,20 @@ from zo_fed.protocol.federation_pb2 import (
     Measurement,
     Ready,
     Reply,
+    RunStatus,
     Score,
+    StatusRequest,
     Step,
     Up,
     Welcome,
 )
 
+# Scalars in a reply's sketch.
+SKETCH_SIZE = 5
+
 __all__ = [
+    "SKETCH_SIZE",
     "Down",
-    "Entries",
     "Entry",
     "Goodbye",
     "Hello",
@@ -26,7 +30,9 @@ __all__ = [
     "Measurement",
     "Ready",
     "Reply",
+    "RunStatus",
     "Score",
+    "StatusRequest",
     "Step",
     "Up",
     "Welcome",

@@ -17,19 +17,17 @@ class Up(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ...) -> None: ...
 
 class Down(_message.Message):
-    __slots__ = ("welcome", "entries", "instruction", "goodbye")
+    __slots__ = ("welcome", "instruction", "goodbye")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
-    ENTRIES_FIELD_NUMBER: _ClassVar[int]
     INSTRUCTION_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
-    entries: Entries
     instruction: Instruction
     goodbye: Goodbye
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., instruction: _Optional[_Union[Instruction, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., instruction: _Optional[_Union[Instruction, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("role", "options")
+    __slots__ = ("role", "options", "pinned_place", "former_place")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         CLIENT: _ClassVar[Hello.Role]
@@ -38,9 +36,13 @@ class Hello(_message.Message):
     EVALUATOR: Hello.Role
     ROLE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_PLACE_FIELD_NUMBER: _ClassVar[int]
+    FORMER_PLACE_FIELD_NUMBER: _ClassVar[int]
     role: Hello.Role
     options: str
-    def __init__(self, role: _Optional[_Union[Hello.Role, str]] = ..., options: _Optional[str] = ...) -> None: ...
+    pinned_place: int
+    former_place: int
+    def __init__(self, role: _Optional[_Union[Hello.Role, str]] = ..., options: _Optional[str] = ..., pinned_place: _Optional[int] = ..., former_place: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("spec", "place")
@@ -51,12 +53,14 @@ class Welcome(_message.Message):
     def __init__(self, spec: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "model")
+    __slots__ = ("fingerprint", "round", "checksum")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
-    model: str
-    def __init__(self, fingerprint: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    round: int
+    checksum: int
+    def __init__(self, fingerprint: _Optional[str] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("round", "lr", "steps")
@@ -74,53 +78,55 @@ class Step(_message.Message):
     slopes: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, slopes: _Optional[_Iterable[float]] = ...) -> None: ...
 
-class Entries(_message.Message):
-    __slots__ = ("entries", "more")
-    ENTRIES_FIELD_NUMBER: _ClassVar[int]
-    MORE_FIELD_NUMBER: _ClassVar[int]
-    entries: _containers.RepeatedCompositeFieldContainer[Entry]
-    more: bool
-    def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., more: bool = ...) -> None: ...
-
 class Instruction(_message.Message):
-    __slots__ = ("kind", "base_round", "places", "lr")
+    __slots__ = ("kind", "entries", "base_round", "places", "lr")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         MEASURE: _ClassVar[Instruction.Kind]
         SCORE: _ClassVar[Instruction.Kind]
         CALIBRATE: _ClassVar[Instruction.Kind]
+        FOLLOW: _ClassVar[Instruction.Kind]
+        CATCH_UP: _ClassVar[Instruction.Kind]
     MEASURE: Instruction.Kind
     SCORE: Instruction.Kind
     CALIBRATE: Instruction.Kind
+    FOLLOW: Instruction.Kind
+    CATCH_UP: Instruction.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
     BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     kind: Instruction.Kind
+    entries: _containers.RepeatedCompositeFieldContainer[Entry]
     base_round: int
     places: _containers.RepeatedScalarFieldContainer[int]
     lr: float
-    def __init__(self, kind: _Optional[_Union[Instruction.Kind, str]] = ..., base_round: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Instruction.Kind, str]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., base_round: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("base_round", "measurements", "score")
+    __slots__ = ("base_round", "measurements", "score", "sketch")
     BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
     MEASUREMENTS_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
     base_round: int
     measurements: _containers.RepeatedCompositeFieldContainer[Measurement]
     score: Score
-    def __init__(self, base_round: _Optional[int] = ..., measurements: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
+    sketch: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, base_round: _Optional[int] = ..., measurements: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Measurement(_message.Message):
-    __slots__ = ("steps", "loss", "forward_passes")
+    __slots__ = ("steps", "loss", "forward_passes", "place")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_PASSES_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     loss: float
     forward_passes: float
-    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ...) -> None: ...
+    place: int
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("loss", "accuracy", "examples")
@@ -139,11 +145,50 @@ class Goodbye(_message.Message):
         FINISHED: _ClassVar[Goodbye.Cause]
         REFUSED: _ClassVar[Goodbye.Cause]
         STOPPED: _ClassVar[Goodbye.Cause]
+        LATER: _ClassVar[Goodbye.Cause]
+        OCCUPIED: _ClassVar[Goodbye.Cause]
+        REBUILD: _ClassVar[Goodbye.Cause]
     FINISHED: Goodbye.Cause
     REFUSED: Goodbye.Cause
     STOPPED: Goodbye.Cause
+    LATER: Goodbye.Cause
+    OCCUPIED: Goodbye.Cause
+    REBUILD: Goodbye.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     cause: Goodbye.Cause
     reason: str
     def __init__(self, cause: _Optional[_Union[Goodbye.Cause, str]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RunStatus(_message.Message):
+    __slots__ = ("round", "iterations", "clients", "evaluated", "seconds_a_round", "loss", "waiting", "seats")
+    class Seat(_message.Message):
+        __slots__ = ("place", "state", "round")
+        PLACE_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        ROUND_FIELD_NUMBER: _ClassVar[int]
+        place: int
+        state: str
+        round: int
+        def __init__(self, place: _Optional[int] = ..., state: _Optional[str] = ..., round: _Optional[int] = ...) -> None: ...
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    EVALUATED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_A_ROUND_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    SEATS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    iterations: int
+    clients: int
+    evaluated: bool
+    seconds_a_round: float
+    loss: float
+    waiting: str
+    seats: _containers.RepeatedCompositeFieldContainer[RunStatus.Seat]
+    def __init__(self, round: _Optional[int] = ..., iterations: _Optional[int] = ..., clients: _Optional[int] = ..., evaluated: bool = ..., seconds_a_round: _Optional[float] = ..., loss: _Optional[float] = ..., waiting: _Optional[str] = ..., seats: _Optional[_Iterable[_Union[RunStatus.Seat, _Mapping]]] = ...) -> None: ...

@@ -19,15 +19,25 @@ class FederationStub(object):
                 request_serializer=zo__fed_dot_protocol_dot_federation__pb2.Up.SerializeToString,
                 response_deserializer=zo__fed_dot_protocol_dot_federation__pb2.Down.FromString,
                 )
+        self.Status = channel.unary_unary(
+                '/zo_fed.v1.Federation/Status',
+                request_serializer=zo__fed_dot_protocol_dot_federation__pb2.StatusRequest.SerializeToString,
+                response_deserializer=zo__fed_dot_protocol_dot_federation__pb2.RunStatus.FromString,
+                )
 
 
 class FederationServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Join(self, request_iterator, context):
-        """One stream for as long as a participant takes part:
-        Hello, Welcome, Ready, then Entries, Instructions and Replies, and at last Goodbye.
+        """Hello, Welcome, Ready, then one Reply to each Instruction, and at last Goodbye.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Status(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -39,6 +49,11 @@ def add_FederationServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=zo__fed_dot_protocol_dot_federation__pb2.Up.FromString,
                     response_serializer=zo__fed_dot_protocol_dot_federation__pb2.Down.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=zo__fed_dot_protocol_dot_federation__pb2.StatusRequest.FromString,
+                    response_serializer=zo__fed_dot_protocol_dot_federation__pb2.RunStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -64,5 +79,22 @@ class Federation(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/zo_fed.v1.Federation/Join',
             zo__fed_dot_protocol_dot_federation__pb2.Up.SerializeToString,
             zo__fed_dot_protocol_dot_federation__pb2.Down.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/zo_fed.v1.Federation/Status',
+            zo__fed_dot_protocol_dot_federation__pb2.StatusRequest.SerializeToString,
+            zo__fed_dot_protocol_dot_federation__pb2.RunStatus.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

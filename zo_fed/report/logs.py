@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from zo_fed.errors import InputError
+
 _PACKAGE = logging.getLogger("zo_fed")
 _PACKAGE.setLevel(logging.DEBUG)  # each handler has its own level
 
@@ -16,6 +18,17 @@ class _Screen(logging.Handler):
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
         with suppress(OSError):  # a closed pipe must not end the run
             print(self.format(record), file=stream, flush=True)
+
+
+class _File(logging.FileHandler):
+    """A full disk loses log lines in silence. The ledger's error is the one to show."""
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        pass
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 def log_to_screen() -> None:
@@ -39,7 +52,10 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 def log_file(folder: Path, role: str) -> logging.Handler:
-    (folder / "logs").mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(folder / "logs" / f"{role}.log", encoding="utf-8")
+    try:
+        (folder / "logs").mkdir(0o700, parents=True, exist_ok=True)
+        handler = _File(folder / "logs" / f"{role}.log", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"--output-dir: cannot write {error.filename}: {error.strerror}") from None
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     return handler

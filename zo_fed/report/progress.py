@@ -19,8 +19,8 @@ class Progress:
     def __init__(self, done: int, total: int) -> None:
         self._total = total
         self._first: Mapping[str, Any] | None = None
-        self._left = self._loss = self._accuracy = self._waiting = ""
-        self._next_line = 0.0
+        self._left = self._loss = self._accuracy = self.awaited = ""
+        self._said, self._next_line, self._next_wait_line = "", 0.0, 0.0
         console = Console()
         self._bar = progress.Progress(
             progress.TextColumn("round {task.completed}/{task.total}"),
@@ -41,9 +41,17 @@ class Progress:
             self._bar.stop()
 
     def waiting(self, message: str) -> None:
-        if message != self._waiting:
-            self._waiting = message
+        if message != self.awaited:
+            self.awaited = message
             self._show(message)
+
+    def missing(self, first: Sequence[int], count: int) -> None:
+        """Say that `count` clients are awaited. While a crowd arrives, not after each one."""
+        self.awaited = f"Waiting for {name_clients(first, count)}"
+        due = count == len(first) or time.monotonic() >= self._next_wait_line
+        if due and self.awaited != self._said:
+            self._said, self._next_wait_line = self.awaited, time.monotonic() + 1
+            self._show(self.awaited)
 
     def trained(self, line: Mapping[str, Any]) -> None:
         first = self._first = self._first or line
@@ -53,7 +61,7 @@ class Progress:
             f"loss {line['loss']:.4f}",
             f"{timedelta(seconds=round(left))} left",
         )
-        self._waiting = ""
+        self.awaited = self._said = ""
         self._bar.update(self._task, completed=line["round"])
         due = time.monotonic() >= self._next_line or line["round"] == self._total
         if due:
@@ -68,21 +76,25 @@ class Progress:
         return "  ".join(filter(None, [self._loss, self._accuracy, self._left]))
 
     def _show(self, line: str | None) -> None:
-        self._bar.update(self._task, description=self._waiting or self._figures())
+        self._bar.update(self._task, description=self.awaited or self._figures())
         if line:
             log.log(logging.INFO if self._bar.disable else logging.DEBUG, "%s", line)
 
 
+def name_clients(first: Sequence[int], count: int) -> str:
+    more = f" and {count - len(first):,} more" if count > len(first) else ""
+    return f"client{'s' if count > 1 else ''} {', '.join(map(str, first))}{more}"
+
+
 def closing_words(
-    summary: Mapping[str, Any], scores: Sequence[Mapping[str, Any]], folder: Path
+    summary: Mapping[str, Any], before: Mapping[str, Any] | None, folder: Path
 ) -> str:
     took = timedelta(seconds=round(summary["train_seconds"]))
     lines = [
         f"Trained {summary['rounds']:,} rounds in {took}, "
         f"with {summary['forward_passes']:,} forward passes."
     ]
-    if summary["final_eval"]:
-        before, after = scores[0], summary["final_eval"]
+    if before and (after := summary["final_eval"]):
         lines.append(
             f"Accuracy {before['accuracy']:.1%} before, {after['accuracy']:.1%} after; "
             f"loss {before['loss']:.4f} before, {after['loss']:.4f} after."

@@ -1,41 +1,120 @@
-"""A participant's stream to the master."""
+"""A participant's streams to the master, one after another until the run is over."""
 
 import logging
+import time
+from collections.abc import Iterator
 from queue import SimpleQueue
 
 import grpc
 
-from zo_fed.errors import RunError
+from zo_fed.config.options import Local
+from zo_fed.errors import InputError, RunError
+from zo_fed.federation.checks import printable
 from zo_fed.federation.participant import Participant
-from zo_fed.protocol import Up, federation_pb2_grpc
+from zo_fed.protocol import Down, Goodbye, RunStatus, StatusRequest, Up
+from zo_fed.protocol.federation_pb2_grpc import FederationStub
 from zo_fed.rpc import settings
+from zo_fed.rpc.credentials import Credentials, find_credentials
+from zo_fed.rpc.provision import EVALUATOR, MASTER
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_ATTEMPTS = 0.3
+# Within this time, the master notices if the holder of a place is dead.
+OCCUPIED_SECONDS = settings.SILENCE_SECONDS + 3
+
 
 def take_part(participant: Participant) -> None:
-    """Wait for the master, then do as it says until the run finishes."""
+    """Do as the master says until the run finishes, and join again whenever a stream breaks."""
     local = participant.local
-    target = settings.target(local.rpc_master_addr, local.rpc_master_port)
+    name = f"client-{local.client_id}" if participant.measures else EVALUATOR
+    credentials, target = find_credentials(local, name), _target(local)
+    log.info("Connecting to the master at %s", target)
+    lost, occupied = time.monotonic(), None
+    while True:
+        seated, trouble = False, "it closed the stream"
+        try:
+            for message in _stream(participant, credentials):
+                seated |= message.HasField("welcome")
+        except grpc.RpcError as error:
+            trouble = _explain(error, local)
+        goodbye, now = participant.goodbye, time.monotonic()
+        if goodbye and goodbye.cause == Goodbye.FINISHED:
+            return
+        if seated:
+            lost = now
+            if not goodbye or goodbye.cause == Goodbye.LATER:
+                wait = f"{local.connect_timeout:g} s (--connect-timeout)"
+                log.info("Lost the master, and waiting up to %s for its return", wait)
+
+        occupied = occupied or now if goodbye and goodbye.cause == Goodbye.OCCUPIED else None
+        if goodbye and occupied:
+            if now - min(occupied, now) >= min(OCCUPIED_SECONDS, local.connect_timeout):
+                raise InputError(f"refused by the master: {goodbye.reason}")
+            if occupied == now:
+                log.info("Waiting for a place: %s", goodbye.reason)
+        elif now - lost > local.connect_timeout:
+            raise RunError(
+                f"no master answered at {target} in {local.connect_timeout:g} s "
+                f"(--connect-timeout): {goodbye.reason if goodbye else trouble}"
+            )
+        time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+
+
+def ask_status(local: Local) -> RunStatus:
+    with open_channel(local, find_credentials(local, MASTER)) as channel:
+        try:
+            status: RunStatus = FederationStub(channel).Status(StatusRequest(), timeout=10)
+        except grpc.RpcError as error:
+            trouble = _explain(error, local)
+            raise RunError(f"no master answered at {_target(local)}: {trouble}") from None
+    return status
+
+
+def open_channel(local: Local, credentials: Credentials | None) -> grpc.Channel:
+    options = settings.channel_options(local.rpc_master_addr)
+    if credentials is None:
+        return grpc.insecure_channel(_target(local), options)
+    secured = grpc.ssl_channel_credentials(
+        credentials.authority, credentials.key, credentials.certificate
+    )
+    return grpc.secure_channel(_target(local), secured, options)
+
+
+def _stream(participant: Participant, credentials: Credentials | None) -> Iterator[Down]:
+    """One attempt. Gives each message once the participant has dealt with it."""
     outbox: SimpleQueue[Up | None] = SimpleQueue()
     outbox.put(participant.hello())
-    log.info("Connecting to the master at %s", target)
-    with grpc.insecure_channel(target, settings.channel_options(local.rpc_master_addr)) as channel:
+    with open_channel(participant.local, credentials) as channel:
         try:
-            grpc.channel_ready_future(channel).result(local.connect_timeout)
-            for message in federation_pb2_grpc.FederationStub(channel).Join(iter(outbox.get, None)):
+            for message in FederationStub(channel).Join(iter(outbox.get, None)):
                 if answer := participant.handle(message):
                     outbox.put(answer)
-                if participant.finished:
+                yield message
+                if participant.goodbye:
                     return
-            reason = "it closed the stream"
-        except grpc.FutureTimeoutError:
-            raise RunError(
-                f"no master answered at {target} in {local.connect_timeout:g} s (--connect-timeout)"
-            ) from None
-        except grpc.RpcError as error:
-            other_version = error.code() == grpc.StatusCode.UNIMPLEMENTED
-            reason = "it speaks another protocol version" if other_version else str(error.details())
         finally:
             outbox.put(None)
-    raise RunError(f"lost the master at {target}: {reason}")
+
+
+def _explain(error: grpc.RpcError, local: Local) -> str:
+    """Why an attempt failed. Raises if another would fail alike."""
+    details, master = printable(error.details() or ""), f"the master at {_target(local)}"
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        raise RunError(f"{master} speaks another version of the protocol")
+    if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        raise RunError(f"a message to or from {master} is over the size limit")
+    if "CERTIFICATE_VERIFY_FAILED" in details or "is not in peer certificate" in details:
+        raise InputError(
+            f"{master} belongs to another user or federation; --credentials must come from the "
+            "same `zo-fed provision` as its own"
+        )
+    if "WRONG_VERSION_NUMBER" in details:
+        raise InputError(f"{master} does not use TLS; if it has --insecure, every role needs that")
+    if local.insecure and "Socket closed" in details:
+        return "it closed the connection, as it does if it uses TLS; leave out --insecure"
+    return details.rpartition(": ")[2]
+
+
+def _target(local: Local) -> str:
+    return settings.target(local.rpc_master_addr, local.rpc_master_port)

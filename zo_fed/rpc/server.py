@@ -1,73 +1,119 @@
 """The master's gRPC server: each stream is a peer of the roster."""
 
 import asyncio
+import resource
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from zo_fed.config.options import Local
 from zo_fed.errors import InputError, RunError
-from zo_fed.federation.peer import Peer
+from zo_fed.federation.checks import Refusal
+from zo_fed.federation.master import Master
+from zo_fed.federation.peer import Identity, Peer, Stage
 from zo_fed.federation.race import race
-from zo_fed.federation.roster import Roster
-from zo_fed.protocol import Up, federation_pb2_grpc
+from zo_fed.federation.status import live_status
+from zo_fed.protocol import Goodbye, RunStatus, StatusRequest, Up, federation_pb2_grpc
 from zo_fed.rpc import settings
+from zo_fed.rpc.credentials import find_credentials, identify
+from zo_fed.rpc.provision import MASTER, OWNER
 
+SERVICE = "zo_fed.v1.Federation"
 # For goodbyes to leave before the streams are cut.
 _GRACE_SECONDS = 2
+HELLO_SECONDS = 20.0
 
 
 class Server:
     """Holds its port from the start, so that a port in use is known before a folder is made."""
 
     def __init__(self, local: Local) -> None:
-        host = local.rpc_master_addr
-        if not (local.insecure or settings.is_loopback(host)):
-            raise InputError(
-                f"--rpc_master_addr={host} is not a loopback address, and traffic is neither "
-                "encrypted nor authenticated; on a network that you trust, add --insecure"
-            )
+        self._own = own = find_credentials(local, MASTER)
+        if own and own.name not in (MASTER, OWNER):
+            raise InputError(f"--credentials: these are for {own.name}, not for the master")
+        _allow_many_connections()
         self._server = grpc.aio.server(options=settings.SERVER)
+        target = settings.target(local.rpc_master_addr, local.rpc_master_port)
         try:
-            self.port = self._server.add_insecure_port(settings.target(host, local.rpc_master_port))
+            if own is None:
+                self.port = self._server.add_insecure_port(target)
+            else:
+                secured = grpc.ssl_server_credentials(
+                    [(own.key, own.certificate)], own.authority, require_client_auth=True
+                )
+                self.port = self._server.add_secure_port(target, secured)
         except RuntimeError:
             raise InputError(
-                f"cannot listen on {settings.target(host, local.rpc_master_port)}: the port is in "
-                "use, or the address is not this machine's; see --rpc_master_port and "
-                "--rpc_master_addr"
+                f"cannot listen on {target}: the port is in use, or the address is not this "
+                "machine's; see --rpc_master_port and --rpc_master_addr"
             ) from None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @asynccontextmanager
-    async def serving(self, roster: Roster) -> AsyncIterator[None]:
-        self._roster = roster
+    async def serving(self, master: Master) -> AsyncIterator[None]:
+        self._master, self._roster = master, master.roster
         federation_pb2_grpc.add_FederationServicer_to_server(self, self._server)
+        checks = health.aio.HealthServicer()
+        await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
         await self._server.start()
         try:
             yield
         finally:
+            await checks.enter_graceful_shutdown()
             await self._server.stop(_GRACE_SECONDS)
 
     async def failure(self) -> None:
         """Raise the master's own error in serving a stream, such as a damaged ledger."""
         await self._failure
 
+    async def Status(self, request: StatusRequest, context: Any) -> RunStatus:  # noqa: N802
+        return live_status(self._master)
+
     async def Join(self, requests: AsyncIterator[Up], context: Any) -> None:  # noqa: N802
-        peer = self._roster.connect()
+        identity: Identity | None = Identity()
+        if self._own:
+            identity = identify(context.auth_context()["x509_common_name"][0].decode())
+        peer = self._roster.connect(identity or Identity())
+        if identity is None:
+            self._roster.refuse(peer, Refusal("its credentials are not a participant's"))
+        timer = asyncio.get_running_loop().call_later(HELLO_SECONDS, self._end_if_mute, peer)
         try:
             await race(self._read(peer, requests), self._write(peer, context))
         except RunError as error:
             if not self._failure.done():
                 self._failure.set_exception(error)
         finally:
+            timer.cancel()
             self._roster.disconnect(peer)
 
     async def _read(self, peer: Peer, requests: AsyncIterator[Up]) -> None:
-        async for message in requests:
-            self._roster.receive(peer, message)
+        try:
+            async for message in requests:
+                if not self._roster.receive(peer, message):
+                    break
+            else:
+                return
+        except DecodeError:
+            self._roster.refuse(peer, Refusal("its message is malformed"))
+        await asyncio.sleep(_GRACE_SECONDS)  # nothing more is read while its goodbye leaves
 
     async def _write(self, peer: Peer, context: Any) -> None:
-        async for message in peer.messages():
-            await context.write(message)
+        with suppress(grpc.aio.BaseError):  # the stream broke
+            async for message in peer.messages():
+                await context.write(message)
+
+    def _end_if_mute(self, peer: Peer) -> None:
+        if peer.stage == Stage.CONNECTED:
+            self._roster.refuse(peer, Refusal("it said no hello", Goodbye.LATER))
+
+
+def _allow_many_connections() -> None:
+    """Each participant takes a file descriptor, and the usual limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS has a lower ceiling than it reports
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**64, 2**16)), hard))

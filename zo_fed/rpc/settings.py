@@ -3,32 +3,47 @@
 import ipaddress
 import socket
 
-_KEEPALIVE = [
+_PING_SECONDS, _ANSWER_SECONDS = 4, 9
+# After which a silent peer is taken for dead.
+SILENCE_SECONDS = _PING_SECONDS + _ANSWER_SECONDS
+# The name in the master's certificate. A federation's own authority signed it, so it identifies the
+# master at any address.
+MASTER_NAME = "zo-fed-master"
+
+_BOTH = [
     # Ping a silent peer. gRPC's own threads answer, however long Python computes.
-    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_time_ms", _PING_SECONDS * 1000),
     # Newer releases read the second of these, which defaults to a minute, and older ones the first.
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", _ANSWER_SECONDS * 1000),
+    ("grpc.http2.ping_timeout_ms", _ANSWER_SECONDS * 1000),
     # An idle stream carries no data for as long as a round takes.
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
+    # Room for the largest reply that any options allow. More is refused unread.
+    ("grpc.max_receive_message_length", 2**21),
 ]
 
 SERVER = [
-    *_KEEPALIVE,
+    *_BOTH,
     # Below the participants' keepalive, or "too many pings" ends a long round.
-    ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     # Otherwise a second master binds the same port and takes half of the clients.
     ("grpc.so_reuseport", 0),
+    # A participant needs one. The default is no limit.
+    ("grpc.max_concurrent_streams", 4),
+    # A stranger could otherwise hold each connection for two minutes.
+    ("grpc.server_handshake_timeout_ms", 20_000),
 ]
 
 
-def channel_options(host: str) -> list[tuple[str, int]]:
+def channel_options(host: str) -> list[tuple[str, int | str]]:
     return [
-        *_KEEPALIVE,
-        # A participant that starts before its master finds it within a second, not two minutes.
-        ("grpc.initial_reconnect_backoff_ms", 200),
-        ("grpc.max_reconnect_backoff_ms", 1_000),
+        *_BOTH,
+        ("grpc.ssl_target_name_override", MASTER_NAME),
+        # Each channel is one fresh attempt: it inherits no other's backoff or connection.
+        ("grpc.use_local_subchannel_pool", 1),
+        # Despite its name, this bounds an attempt, such as one into a partition.
+        ("grpc.min_reconnect_backoff_ms", 10_000),
         # An http_proxy in the environment would swallow a local run's connections.
         ("grpc.enable_http_proxy", int(not is_loopback(host))),
     ]
@@ -36,6 +51,11 @@ def channel_options(host: str) -> list[tuple[str, int]]:
 
 def target(host: str, port: int) -> str:
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable(host: str) -> str:
+    """Where a master that listens on `host` is found from its own machine."""
+    return "127.0.0.1" if host in ("0.0.0.0", "::", "[::]") else host
 
 
 def is_loopback(host: str) -> bool:

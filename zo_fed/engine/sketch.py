@@ -1,0 +1,37 @@
+"""A few scalars that stand for a replica's weights, for replicas to be compared by."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zo_fed.engine.kernels import linear
+from zo_fed.zo.addresses import keys
+
+# A larger model is read in turns, every n-th row of each matrix in a round. That finds a wrong
+# update at once and a single wrong weight within n rounds, and costs milliseconds.
+_MOST_READ = 2**23
+
+
+def sketch(matrices: Sequence[Tensor], round: int, size: int) -> list[float]:
+    """About the norm of the rows that a round reads, then projections u^T W v of them."""
+    stride = -(-sum(matrix.numel() for matrix in matrices) // _MOST_READ)
+    parts = [matrix[round % min(stride, len(matrix)) :: stride] for matrix in matrices]
+    by_row = torch.cat(
+        [linear(part, _noise(part.shape[1], size - 1, part.device)) for part in parts]
+    )
+    by_row = by_row.cpu().double()
+    # A power of two, so that few lengths are cached.
+    across = _noise(1 << len(by_row).bit_length(), size - 1, by_row.device)[:, : len(by_row)]
+    norm = by_row.square().sum().div(size - 1).sqrt()
+    return [norm.item(), *(by_row.T * across).sum(1).tolist()]
+
+
+@cache
+def _noise(length: int, count: int, device: torch.device) -> Tensor:
+    """`[count, length]`, uniform with variance 1. With signs alone, equal errors could cancel."""
+    bits = keys(length * count, "sketch", length) >> np.uint64(40)
+    values = (bits.astype(np.float32) / 2**23 - 1) * 3**0.5
+    return torch.from_numpy(values).view(count, length).to(device)

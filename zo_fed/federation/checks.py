@@ -1,0 +1,101 @@
+"""What each side checks of the other's messages before it acts on them."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from zo_fed.config.options import Spec
+from zo_fed.errors import RunError
+from zo_fed.protocol import SKETCH_SIZE, Goodbye, Instruction, Measurement, Reply, Up
+from zo_fed.zo.methods import METHODS
+
+# Of a message to the master, beyond its scalars.
+_MOST_OTHER_BYTES = 2**15
+
+
+class Refusal(Exception):
+    """Why a participant's stream ends. It is told, and the run goes on without it."""
+
+    def __init__(self, reason: str, cause: Goodbye.Cause = Goodbye.REFUSED) -> None:
+        super().__init__(printable(reason))
+        self.cause = cause
+
+
+def printable(text: str) -> str:
+    """The other side's words as one short line, which cannot steer a terminal or forge a log."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text[:500])
+
+
+def _report_sizes(spec: Spec) -> list[int]:
+    return [METHODS[spec.method].report_size(spec.num_pert)] * spec.local_update_steps
+
+
+def check_size(spec: Spec, message: Up, places: int) -> None:
+    limit = _MOST_OTHER_BYTES + places * sum(4 * size + 32 for size in _report_sizes(spec))
+    if message.ByteSize() > limit:
+        raise Refusal(f"its message of {message.ByteSize():,} bytes is over the limit of {limit:,}")
+
+
+def check_options(spec: Spec, options: str) -> None:
+    try:
+        given: dict[str, Any] = {**json.loads(options)}
+    except (ValueError, TypeError, RecursionError):
+        raise Refusal("its options are not a JSON object") from None
+    if conflict := spec.conflict(given, free=() if spec.fingerprint else ("fingerprint",)):
+        raise Refusal(conflict)
+
+
+def check_reply(spec: Spec, asked: Instruction, reply: Reply) -> None:
+    if reply.base_round != asked.base_round:
+        raise Refusal(f"it answered for round {reply.base_round}, not {asked.base_round}")
+    if reply.HasField("score") != (asked.kind == Instruction.SCORE):
+        raise Refusal("its reply is of the wrong kind")
+    if [measurement.place for measurement in reply.measurements] != asked.places:
+        raise Refusal("it answered for other places than it was asked for")
+    sizes = [1] if asked.kind == Instruction.CALIBRATE else _report_sizes(spec)
+    if any([len(step.slopes) for step in m.steps] != sizes for m in reply.measurements):
+        raise Refusal("its reply has the wrong number of slopes")
+    if len(reply.sketch) != (0 if asked.kind == Instruction.CATCH_UP else SKETCH_SIZE):
+        raise Refusal("its sketch has the wrong length")
+
+
+def is_finite(measurement: Measurement) -> bool:
+    # Finite float32 values cannot overflow their sum, which is a float64.
+    total = sum(sum(step.slopes) for step in measurement.steps) + measurement.loss
+    return math.isfinite(total) and 0 <= measurement.forward_passes < math.inf
+
+
+def read_spec(text: str) -> Spec:
+    """The master's spec, held to the limits of a participant's own options."""
+    try:
+        spec = Spec.model_validate_json(text)
+    except ValidationError as error:
+        name = printable(".".join(map(str, error.errors()[0]["loc"])) or "all")
+        raise RunError(
+            f"this zo-fed does not take the master's options ({name}); use the same version"
+        ) from None
+    return spec.resolved()
+
+
+def check_instruction(spec: Spec, own: Sequence[int], round: int, asked: Instruction) -> None:
+    """For a participant that holds the places `own`, and the entries up to `round`."""
+    shape = [spec.num_pert] * spec.local_update_steps
+    measuring = asked.kind in (Instruction.MEASURE, Instruction.CALIBRATE)
+    faults = {
+        "is of an unknown kind": asked.kind not in Instruction.Kind.values(),
+        "skips or repeats an entry": asked.base_round != round + len(asked.entries)
+        or any(entry.round != due for due, entry in enumerate(asked.entries, round + 1)),
+        "has an entry of the wrong size": any(
+            [len(step.slopes) for step in entry.steps] != shape for entry in asked.entries
+        ),
+        "is for another place": len(set(asked.places)) < len(asked.places)
+        or measuring != bool(asked.places)
+        or any(place not in own or place >= spec.num_clients for place in asked.places)
+        or (asked.kind == Instruction.SCORE and spec.num_clients not in own),
+    }
+    for fault, found in faults.items():
+        if found:
+            raise RunError(f"the master's instruction {fault}")

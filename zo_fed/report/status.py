@@ -1,0 +1,38 @@
+"""A run's status as text."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+
+def describe(status: Mapping[str, Any]) -> str:
+    """Participants in the same state and equally far behind share a row."""
+    round, last = status["round"], status["iterations"]
+    figures = [f"Round {round:,} of {last:,}" if last else "No round yet"]
+    if round:
+        figures += [f"loss {status['loss']:.4f}", f"{status['seconds_a_round']:.3g} s a round"]
+    if not status["live"]:
+        figures.append("finished" if 0 < last <= round else "its master is not running")
+    elif round:
+        left = timedelta(seconds=int((last - round) * status["seconds_a_round"]))
+        figures.append(f"{left} left")
+    lines = [", ".join(figures), *filter(None, [status["waiting"]])]
+
+    alike: dict[tuple[bool, str, int | None], list[Any]] = defaultdict(list)
+    for each in status["participants"]:
+        alike[each["place"] == "evaluator", each["state"], each["lag"]].append(each["place"])
+    if alike:
+        lines += ["", f"{'State':<13}{'Rounds behind':<15}Who"]
+    for (evaluator, state, lag), places in alike.items():
+        who = "evaluator" if evaluator else f"client{'s' * bool(places[1:])} {_ranges(places)}"
+        lines.append(f"{state:<13}{'' if lag is None else lag:<15}{who}")
+    return "\n".join(lines)
+
+
+def _ranges(places: list[int]) -> str:
+    """Such as 0, 2, 5-9."""
+    members = set(places)
+    starts = [place for place in places if place - 1 not in members]
+    ends = [place for place in places if place + 1 not in members]
+    return ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
