@@ -39,6 +39,7 @@ class Client:
 
     def __init__(self, **hello):
         self.hello, self.peer, self.goodbye, self.last_reply = hello, None, None, None
+        self.rebuilt = False
         self._rebuild()
 
     def join(self, roster, identity=None):
@@ -62,6 +63,7 @@ class Client:
             case "welcome":
                 self.place = message.welcome.place
                 ready = Ready(fingerprint="0" * 32, round=self.round, checksum=self.checksum)
+                ready.rebuilt, self.rebuilt = self.rebuilt, False
                 self.send(Up(ready=ready))
             case "instruction":
                 self.last_reply = Up(reply=self._answer(message.instruction))
@@ -72,6 +74,7 @@ class Client:
                 self.goodbye = message.goodbye
                 if self.goodbye.cause == Goodbye.REBUILD:
                     self._rebuild()
+                    self.rebuilt = True
                 self.leave()
 
     def _answer(self, instruction):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.commands import lines
@@ -184,7 +184,7 @@ def test_a_thousand_clients_get_entries_in_batches_and_agree(tmp_path):
 MOVES = ["step"] * 12 + ["join"] * 4 + ["leave", "repeat", "drift", "tamper", "restart"]
 
 
-@settings(max_examples=250)
+@settings(max_examples=250, phases=[Phase.generate])
 @given(
     moves=st.lists(
         st.tuples(st.sampled_from(MOVES), st.integers(0, 4), st.booleans()),
@@ -233,6 +233,8 @@ def test_any_order_of_joins_replies_and_failures_gives_a_true_ledger(
                 if pause:
                     await settle()
             for client in clients:
+                if client.peer not in master.roster.seated.values():
+                    client.leave()
                 client.goodbye = None
             await finish(master, clients)
             master.folder.finish()

@@ -68,6 +68,7 @@ class Participant:
             spec = spec.model_copy(update={"large_model": self.given.large_model})
         if len(self.places) <= 1:
             self.places = [welcome.place]
+        rebuilt = self._spec is not None and self.worker is None
         if self._spec is None:
             self.on_first_welcome(f"client-{welcome.place}" if self.measures else "evaluator")
         elif conflict := spec.conflict(self._spec.model_dump(mode="json"), free=_MAY_CHANGE):
@@ -84,8 +85,8 @@ class Participant:
             self.worker = Worker(
                 spec, self.local, welcome.place, sharing, measures=self.measures, scores=self.scores
             )
-        replica = self.worker.replica
-        return Ready(fingerprint=replica.fingerprint, round=replica.round, checksum=self._checksum)
+        fingerprint, round = self.worker.replica.fingerprint, self.worker.replica.round
+        return Ready(fingerprint=fingerprint, round=round, checksum=self._checksum, rebuilt=rebuilt)
 
     def _follow(self, instruction: Instruction) -> Reply:
         if self.worker is None:

@@ -49,6 +49,8 @@ class Peer:
         # The last entry that it has confirmed, and its weights' sketch there.
         self.round = 0
         self.sketch: Sequence[float] = ()
+        # It was rebuilt from the ledger, and has agreed with no other replica since.
+        self.rebuilt = False
         # It is sent the entries up to this one even while there is no request for it.
         self.goal = 0
         self.request: Request | None = None

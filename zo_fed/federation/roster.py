@@ -39,8 +39,6 @@ class Roster:
         self._folder = folder
         self._peers: set[Peer] = set()
         self._joins: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_JOINS))
-        # Places that were told to rebuild, and have agreed with no other replica since.
-        self._rebuilt: set[int] = set()
         self._begun = False
         self._announced = time.monotonic()
         self._farewell: Down | None = None
@@ -131,18 +129,16 @@ class Roster:
         sketches = [peer.sketch for peer in voters] + [known] * (len(voters) + 1) * bool(known)
         if len(sketches) < 2:
             return set()
-        trusted = [peer.places[0] in self._rebuilt for peer in voters]
         steps = round * self._folder.spec.local_update_steps
-        odd = {voters[index] for index in odd_ones(sketches, trusted, steps)}
-        for peer in odd:
-            reason = f"its replica of round {round} differs from the others"
-            if peer.places[0] in self._rebuilt:
+        odd = {voters[n] for n in odd_ones(sketches, [peer.rebuilt for peer in voters], steps)}
+        reason = f"its replica of round {round} differs from the others"
+        for peer in voters:
+            if peer in odd and peer.rebuilt:
                 self.refuse(peer, Refusal(f"{reason}, even when rebuilt from the ledger"))
-            else:
+            elif peer in odd:
                 self.refuse(peer, Refusal(reason, Goodbye.REBUILD))
-                self._rebuilt.add(peer.places[0])
-        if len(sketches) - len(odd) > 1:
-            self._rebuilt -= {peer.places[0] for peer in voters if peer not in odd}
+            elif len(sketches) - len(odd) > 1:
+                peer.rebuilt = False
         return odd
 
     def dismiss(self, goodbye: Goodbye) -> None:
@@ -211,7 +207,7 @@ class Roster:
         if not self._begun:
             self._folder.begin(ready.fingerprint)
             self._begun = True
-        peer.round = ready.round
+        peer.round, peer.rebuilt = ready.round, ready.rebuilt
         # The evaluator gets only the entries that its next score needs.
         peer.follow(0 if peer.places[-1] == self.evaluator_place else ledger.rounds)
         peer.stage = Stage.CATCHING_UP if peer.round < peer.goal else Stage.PRESENT

@@ -53,14 +53,16 @@ class Welcome(_message.Message):
     def __init__(self, spec: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "round", "checksum")
+    __slots__ = ("fingerprint", "round", "checksum", "rebuilt")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    REBUILT_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     round: int
     checksum: int
-    def __init__(self, fingerprint: _Optional[str] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
+    rebuilt: bool
+    def __init__(self, fingerprint: _Optional[str] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ..., rebuilt: bool = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("round", "lr", "steps")

@@ -104,7 +104,7 @@ def _explain(error: grpc.RpcError, local: Local) -> str:
         raise RunError(f"{master} speaks another version of the protocol")
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
         raise RunError(f"a message to or from {master} is over the size limit")
-    if "CERTIFICATE_VERIFY_FAILED" in details or "is not in peer certificate" in details:
+    if "certificate" in details.lower() or "verification" in details:
         raise InputError(
             f"{master} belongs to another user or federation; --credentials must come from the "
             "same `zo-fed provision` as its own"

@@ -1,0 +1,174 @@
+"""python -m benchmarks.load [--clients 1000 --sampled 100] [--only crowd|ledger]
+
+One master under load, over loopback with mutual TLS. Its clients have no model and answer at once.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import resource
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import grpc
+
+from benchmarks.runs import peak_megabytes, print_header, print_row, read_lines
+from zo_fed.config.options import Local, Spec
+from zo_fed.federation.folder import open_run
+from zo_fed.protocol import (
+    SKETCH_SIZE,
+    Down,
+    Entry,
+    Hello,
+    Instruction,
+    Measurement,
+    Ready,
+    Reply,
+    Step,
+    Up,
+)
+from zo_fed.protocol.federation_pb2_grpc import FederationStub
+from zo_fed.rpc import settings
+from zo_fed.rpc.credentials import find_credentials
+
+FINGERPRINT = "0" * 32
+
+
+def answer(message: Down) -> Up | None:
+    """What a client without a model says."""
+    if message.HasField("welcome"):
+        return Up(ready=Ready(fingerprint=FINGERPRINT))
+    if not message.HasField("instruction"):
+        return None
+    asked = message.instruction
+    steps = [Step(slopes=[1] * 5)]
+    measured = [Measurement(place=place, steps=steps, loss=1) for place in asked.places]
+    sketch = [] if asked.kind == Instruction.CATCH_UP else [1] * SKETCH_SIZE
+    return Up(reply=Reply(base_round=asked.base_round, measurements=measured, sketch=sketch))
+
+
+async def clients(count: int, port: int, watch) -> None:
+    """Each has a connection of its own. `watch` is called four times a second."""
+    own = find_credentials(Local(), "")
+    secured = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
+    options = settings.channel_options("127.0.0.1")
+
+    async def client() -> None:
+        async with grpc.aio.secure_channel(f"127.0.0.1:{port}", secured, options) as channel:
+            stream = FederationStub(channel).Join(wait_for_ready=True)
+            await stream.write(Up(hello=Hello(options="{}")))
+            while reply := answer(await stream.read()):
+                try:
+                    await stream.write(reply)
+                except (asyncio.InvalidStateError, grpc.RpcError):  # the run ended meanwhile
+                    return
+
+    everyone = asyncio.gather(*(client() for _ in range(count)))
+    while not (await asyncio.wait([everyone], timeout=0.25))[0]:
+        watch()
+    everyone.result()
+
+
+@contextmanager
+def master(folder: Path, *flags: str):
+    """Gives the process and its port, once it listens."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["master", f"--output-dir={folder}", f"--rpc_master_port={port}", *flags]
+    with subprocess.Popen(
+        [sys.executable, "-m", "zo_fed", *command], stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            next(line for line in process.stdout if line.startswith("Listening"))
+            yield process, port
+            process.communicate()
+        finally:
+            process.kill()
+    assert process.returncode == 0
+
+
+def serve(process, port: int, count: int) -> float:
+    """Returns the master's peak memory."""
+    peaks = [peak_megabytes(process.pid)]
+
+    def watch() -> None:
+        if process.poll() is None:
+            peaks.append(peak_megabytes(process.pid))
+
+    asyncio.run(clients(count, port, watch))
+    return max(peaks)
+
+
+def crowd(folder: Path, count: int, sampled: int, rounds: int = 600) -> None:
+    sizes = [f"--num-clients={count}", f"--num-sample-clients={sampled}", f"--iterations={rounds}"]
+    with master(folder, *sizes, "--lr=1", "--eval-iterations=0") as (process, port):
+        memory = serve(process, port, count)
+    lines = read_lines(folder)[0]
+    assert all(len(line["clients"]) == sampled for line in lines)
+    rate = rounds / lines[-1]["train_seconds"]
+    print_row(
+        f"{count:,} clients, {sampled} sampled", f"{rate:.1f} rounds a second, {memory:.0f} MB"
+    )
+
+
+def write_ledger(folder: Path, rounds: int) -> None:
+    """As a master that was killed before its last line of metrics leaves it."""
+    spec = Spec(num_clients=1, iterations=rounds + 1, lr=1, eval_iterations=0)
+    with open_run(spec, Local(output_dir=folder)) as run:
+        run.begin(FINGERPRINT)
+    rng = random.Random(0)
+
+    def row(r: int) -> tuple:
+        entry = Entry(round=r, lr=5e-6, steps=[Step(slopes=[rng.gauss() for _ in range(5)])])
+        line = {"event": "round", "round": r, "loss": rng.random(), "seconds": 2.412345}
+        line |= {"clients": [0, 2], "train_seconds": 2.412345 * r, "forward_passes": 384 * r}
+        line |= {"bytes_up": 150 * r, "bytes_down": 190 * r}
+        data = entry.SerializeToString()
+        return r, data, zlib.crc32(data), json.dumps(line)
+
+    with closing(sqlite3.connect(folder / "ledger.sqlite")) as database, database:
+        database.executemany("INSERT INTO entries VALUES (?,?,?,?)", map(row, range(1, rounds + 1)))
+
+
+def long_ledger(folder: Path, rounds: int) -> None:
+    write_ledger(folder, rounds)
+    start = time.perf_counter()
+    with master(folder) as (process, port):
+        opened = time.perf_counter()
+        memory = serve(process, port, 1)
+        served = time.perf_counter() - opened
+    print_row(
+        f"A ledger of {rounds:,} rounds",
+        f"Listening {opened - start:.2f} s after the command; served whole in {served:.1f} s; "
+        f"{memory:.0f} MB",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=1000)
+    parser.add_argument("--sampled", type=int, default=100)
+    parser.add_argument("--only", choices=["crowd", "ledger"])
+    arguments = parser.parse_args()
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    print_header("Load", "The master")
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.only != "ledger":
+            crowd(Path(scratch, "crowd"), arguments.clients, arguments.sampled)
+        if arguments.only != "crowd":
+            for rounds in (1_000, 1_000_000):
+                long_ledger(Path(scratch, str(rounds)), rounds)
+
+
+if __name__ == "__main__":
+    main()

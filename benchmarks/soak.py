@@ -1,0 +1,108 @@
+"""python -m benchmarks.soak [--rounds 2000 --kills 100]
+
+A tiny model trains while its master, clients and evaluator are killed at random instants and
+started again. No stored round may be lost or changed, and every replica must equal the ledger.
+"""
+
+import argparse
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import chdir
+from pathlib import Path
+
+from benchmarks.runs import print_header, print_row, read_lines
+from tests.commands import call
+from tests.models import save_tiny
+from tests.roles import Roles
+from zo_fed.config.options import Local, Spec
+from zo_fed.federation.checkpoints import replay
+from zo_fed.federation.ledger import Ledger
+
+OWN = ["--device=cpu", "--threads=1"]
+RUN = ["--dataset=demo", "--large-model=tiny", "--lr=1e-4", "--train-batch-size=8"]
+
+
+def stored(folder: Path) -> list[bytes]:
+    with Ledger(folder) as ledger:
+        return [entry.SerializeToString() for entry in ledger.entries(ledger.rounds)]
+
+
+def rounds_so_far(folder: Path) -> int:
+    metrics = folder / "metrics.jsonl"
+    return metrics.read_text().count('"event": "round"') if metrics.exists() else 0
+
+
+def distance(folder: Path, round: int, weights: dict) -> float:
+    """From the ledger's weights of that round, as a share of the update up to it."""
+    base, replayed = (
+        replay(folder, each, Spec(), Local(device="cpu")).weights.exact for each in (0, round)
+    )
+
+    def norm(one: dict) -> float:
+        return sum((one[name] - replayed[name]).square().sum().item() for name in base) ** 0.5
+
+    return norm(weights) / norm(base)
+
+
+def check_whole(folder: Path, rounds: int, participants) -> str:
+    lines, scores = read_lines(folder)
+    assert [line["round"] for line in lines] == list(range(1, rounds + 1))
+    assert [line["round"] for line in scores] == sorted({*range(0, rounds, 25), rounds})
+    worst = max(distance(folder, *role.replica()) for role in participants)
+    assert worst < 1e-3
+    return f"each of {rounds:,} rounds once; replicas within {worst:.1e} of the update"
+
+
+def soak(rounds: int, kills: int, strict: bool) -> None:
+    folder, rng = Path("strict" if strict else "lenient"), random.Random(0)
+    run = [*RUN, f"--iterations={rounds}"]
+    commands = {
+        "master": ["master", *run, f"--output-dir={folder}", *["--min-clients=3"] * strict],
+        "evaluator": ["eval", *OWN],
+        **{f"client {place}": ["client", *OWN, f"--client-id={place}"] for place in range(3)},
+    }
+    killed, seen, start = Counter(), [], time.perf_counter()
+    with Roles(tempfile.mkdtemp(dir=".")) as roles:
+        live = {name: roles.start(*command) for name, command in commands.items()}
+        for due in sorted(rng.choices(range(1, int(0.9 * rounds)), k=kills)):
+            while rounds_so_far(folder) < due:
+                time.sleep(0.02)
+            time.sleep(rng.uniform(0, 0.02))
+            name = rng.choice(list(live))
+            seen.append(stored(folder))
+            live[name].signal(signal.SIGKILL)
+            live[name].finish(-signal.SIGKILL)
+            live[name] = roles.start(*commands[name])
+            killed[name.split()[0]] += 1
+        for role in live.values():
+            role.finish()
+        took = time.perf_counter() - start
+    final = stored(folder)
+    assert all(entries == final[: len(entries)] for entries in seen)
+    result = check_whole(folder, rounds, [live[name] for name in live if name != "master"])
+    if strict:
+        assert call("simulate", *run, *OWN, "--output-dir=unbroken") == 0
+        pairs = zip(read_lines(folder)[0], read_lines(Path("unbroken"))[0], strict=True)
+        gap = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
+        result += f"; losses within {gap:.1e} of an unbroken run's"
+    counts = ", ".join(f"{name} {count}" for name, count in sorted(killed.items()))
+    print_row("`--min-clients=3`" if strict else "Defaults", counts, f"{took:.0f} s", result)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2000)
+    parser.add_argument("--kills", type=int, default=100)
+    arguments = parser.parse_args()
+    print_header("Run", "Kills", "Took", "Result")
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        save_tiny("tiny")
+        for strict in (False, True):
+            soak(arguments.rounds, arguments.kills, strict)
+
+
+if __name__ == "__main__":
+    main()
