@@ -14,7 +14,7 @@ def gradient_over_trace(losses, slopes):
     return slopes.sum(axis=1) / (slopes**2 / odds).sum() * len(slopes)
 
 
-def mean_of_own_steps(reports):
+def mean_of_own_steps(reports, weights):
     return np.mean([FAST.aggregate(own[None]) for own in reports], axis=0)
 
 

@@ -3,7 +3,6 @@
 import json
 import random
 import tempfile
-from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from unittest.mock import patch
@@ -13,7 +12,8 @@ from benchmarks.runs import read_lines, train
 from zo_fed.config.sources import read_options
 from zo_fed.launch.hosting import run_until_signalled
 from zo_fed.launch.simulation import simulate
-from zo_fed.tasks.catalog import SST2, load_split
+from zo_fed.tasks.catalog import SST2
+from zo_fed.tasks.rows import Rows
 from zo_fed.zo.addresses import shuffle
 from zo_fed.zo.method import Method
 from zo_fed.zo.methods import METHODS
@@ -68,7 +68,7 @@ def one_label_each(data: Path, folder: Path, seed: int) -> Path:
 
 
 def read_split(data: Path, split: str) -> list[tuple[str, int]]:
-    return load_split(replace(SST2, prompt="{}"), split, data)
+    return [(row.texts["sentence"], row.target) for row in Rows(SST2, split, data, None)]
 
 
 def tuning_slice(data: Path, folder: Path) -> Path:

@@ -121,7 +121,7 @@ def crowd(folder: Path, count: int, sampled: int, rounds: int = 600) -> None:
 
 
 def write_ledger(folder: Path, rounds: int) -> None:
-    """As a master that was killed before its last line of metrics leaves it."""
+    """Straight into the database, since a million commits would take a quarter of an hour."""
     spec = Spec(num_clients=1, iterations=rounds + 1, lr=1, eval_iterations=0)
     with open_run(spec, Local(output_dir=folder)) as run:
         run.begin(FINGERPRINT)

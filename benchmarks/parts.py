@@ -26,11 +26,12 @@ from zo_fed.federation.peer import Identity
 from zo_fed.federation.replica import Replica
 from zo_fed.protocol import Entry, Hello, Instruction, Step, Up
 from zo_fed.report.progress import Progress
-from zo_fed.tasks.batches import Shares, validation_batches
+from zo_fed.tasks.shares import Shares
+from zo_fed.tasks.splits import validation_batches
 
 
 def load(model: str, offload: bool = False, **options) -> Replica:
-    spec = Spec(large_model=model, **options)
+    spec = Spec(large_model=model, **options).resolved()
     return Replica(spec, choose_hardware(spec.model_dtype, Local(device="cpu", offload=offload)))
 
 
@@ -39,7 +40,9 @@ def scoring(reference: dict, folder: Path) -> str:
         load(reference["large_model"]),
         Stock(reference["large_model"], "float32", "cpu"),
     )
-    batches = list(validation_batches(replica.spec, reference["data_dir"], replica.tokenizer))
+    batches = list(
+        validation_batches(replica.spec, reference["data_dir"], replica.learner.tokenizer)
+    )
     ours = seconds(lambda: score(replica, batches))
     theirs = seconds(lambda: [stock.forward(batch) for batch in batches])
     return f"{ours:.1f} s; stock {theirs:.1f} s, {theirs / ours:.1f}x"
@@ -97,7 +100,7 @@ def _footprint(model: str, data: Path, ours: bool) -> float:
         replica = load(model, offload=True, model_dtype="bfloat16")
         weights, shares = (
             replica.weights.working.values(),
-            Shares(replica.spec, data, replica.tokenizer),
+            Shares(replica.spec, data, replica.learner.tokenizer),
         )
 
         def work() -> None:
@@ -106,7 +109,9 @@ def _footprint(model: str, data: Path, ours: bool) -> float:
     else:
         stock = Stock(model, "bfloat16", "cpu")
         weights = list(stock.model.parameters())
-        work = partial(stock.forward, Shares(Spec(), data, stock.tokenizer).batch(1, 0, 0))
+        work = partial(
+            stock.forward, Shares(Spec().resolved(), data, stock.tokenizer).batch(1, 0, 0)
+        )
     ctypes.CDLL(None).malloc_trim(0)  # or memory freed while loading would hide the growth
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = psutil.Process().memory_info().rss / 1e6

@@ -15,11 +15,11 @@ import transformers
 
 from benchmarks import parts
 from benchmarks.bounds import Stock, passes_a_step
+from benchmarks.curves import read_split
 from benchmarks.fixtures import random_data, random_model, write_split
 from benchmarks.runs import machine, print_header, print_row, train
 from zo_fed.config.options import Spec
-from zo_fed.tasks.batches import Shares
-from zo_fed.tasks.catalog import SST2, load_split
+from zo_fed.tasks.shares import Shares
 
 # Each case: its rounds, and what it changes in the reference run.
 CPU_CASES = {
@@ -47,7 +47,7 @@ stock_model = lru_cache(maxsize=1)(Stock)
 
 
 def time_case(name: str, options: dict, folders) -> list:
-    spec = Spec(**{k: v for k, v in options.items() if k in Spec.model_fields})
+    spec = Spec(**{k: v for k, v in options.items() if k in Spec.model_fields}).resolved()
     stock = stock_model(spec.large_model, spec.model_dtype, options["device"])
     shares = Shares(spec, options["data_dir"], stock.tokenizer)
     runs = [train(command, next(folders), **options) for command in ("run", "simulate")]
@@ -69,7 +69,7 @@ def time_case(name: str, options: dict, folders) -> list:
 
 
 def long_prompts(source: Path, folder: Path) -> Path:
-    rng, pairs = random.Random(0), load_split(SST2, "train", source)
+    rng, pairs = random.Random(0), read_split(source, "train")
     rows = [(" ".join(text for text, _ in rng.sample(pairs, 60)), n % 2) for n in range(300)]
     write_split(folder, "train", rows)
     return folder

@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests import commands
-from tests.models import save_tiny
+from tests.models import save_reader, save_tiny
 from tests.roles import Roles
 from zo_fed.engine.hardware import CPU
 from zo_fed.engine.loading import load_model
@@ -70,6 +70,11 @@ def pretrained():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def reader(tmp_path_factory):
+    return save_reader(tmp_path_factory.mktemp("reader"))
 
 
 @pytest.fixture(scope="session")

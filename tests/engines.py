@@ -6,8 +6,9 @@ import random
 import numpy as np
 
 from tests.models import VOCABULARY
-from zo_fed.engine.forward import Engine, Probes
+from zo_fed.engine.forward import Engine
 from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.overlay import Probes
 from zo_fed.engine.weights import Weights
 from zo_fed.tasks.batches import Batch, Example
 from zo_fed.zo.addresses import direction_keys
@@ -28,7 +29,7 @@ class Bench:
         self.engine = Engine(own, self.weights, self.hardware)
 
     def losses(self, batch, keys=KEYS, lengths=LENGTHS, **options):
-        return self.engine.losses(batch, Probes(self.directions, keys, lengths, **options))
+        return self.engine.outcomes(batch, Probes(self.directions, keys, lengths, **options))[0]
 
 
 def random_batch(lengths=(1, 17, 5, 9, 12, 3), answers=(7, 11, 13), reads=1, seed=0):

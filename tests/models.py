@@ -1,10 +1,11 @@
 """Small models and a tokenizer, built without the network."""
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from zo_fed.tasks.catalog import TASKS, load_split
+from zo_fed.tasks.catalog import TASKS
+from zo_fed.tasks.rows import Rows
 
 VOCABULARY = 600
 _COMMON = {
@@ -65,11 +66,15 @@ def tiny_model(case="opt", seed=0, **settings):
     return model.eval()
 
 
+def sentences(task, split, folder=None):
+    return [(row.texts["sentence"], row.target) for row in Rows(task, split, folder, None)]
+
+
 def tiny_tokenizer():
     """Word by word, after a start token as OPT's has."""
     tokenizer = Tokenizer(models.WordLevel(unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    texts = [prompt for prompt, _ in load_split(TASKS["demo"], "train", None)] + ["bad good"] * 50
+    texts = [f"{text} It was" for text, _ in sentences(TASKS["demo"], "train")] + ["bad good"] * 50
     special = ["</s>", "<pad>", "<unk>"]
     trainer = trainers.WordLevelTrainer(vocab_size=VOCABULARY, special_tokens=special)
     tokenizer.train_from_iterator(texts, trainer)
@@ -79,6 +84,35 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="</s>", pad_token="<pad>", unk_token="<unk>"
     )
+
+
+CHAT = (
+    "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
+)
+
+
+def save_reader(folder, case="opt"):
+    """A model with room for long prompts, and a tokenizer that spells any text."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["</s>", "<pad>", "<|open|>", "<|close|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    texts = [text for text, _ in sentences(TASKS["demo"], "train")]
+    tokenizer.train_from_iterator(texts + ["Yes\nNo\nMaybe\n bad good"] * 300, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "</s> $A", special_tokens=[("</s>", 0)]
+    )
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="</s>", eos_token="</s>", chat_template=CHAT
+    )
+    wrapped.save_pretrained(folder)
+    tiny_model(case, max_position_embeddings=256).save_pretrained(folder)
+    return str(folder)
 
 
 def save_tiny(folder, case="opt", seed=0):

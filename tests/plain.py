@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import oracles
-from zo_fed.tasks.batches import Shares
+from zo_fed.tasks.shares import Shares
 
 
 def plain_decomfl(spec, sampled):

@@ -194,7 +194,7 @@ def welcomed(tiny, **changes):
     ("changes", "message"),
     [
         ({"data_dir": "."}, r"does not take the master's options \(data_dir\)"),
-        ({"dataset": "./secrets"}, "does not take the master's options"),
+        ({"dataset": "./secrets"}, "is not one of sst2"),
         ({"num_pert": 10**9}, "is over 65,536"),
         ({"num_pert": 60_000, "train_batch_size": 10**6}, "is over 16,777,216"),
         ({"max_length": 10**9}, "is over the model's"),

@@ -10,14 +10,14 @@ from tests.commands import call, finish, lines, losses
 from tests.engines import KEYS, LENGTHS, Bench, random_batch
 from tests.models import CASES, tiny_model
 from zo_fed.config.options import Spec
-from zo_fed.engine.forward import Probes
 from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.overlay import Probes
 from zo_fed.engine.trainable import matching
 from zo_fed.errors import InputError
 from zo_fed.federation.client import measure
 from zo_fed.federation.replica import Replica
 from zo_fed.protocol import Entry, Instruction, Step
-from zo_fed.tasks.batches import Batch, Example
+from zo_fed.tasks.batches import Batch, Example, Question
 from zo_fed.zo import fast
 
 
@@ -64,7 +64,7 @@ def test_partial_passes_are_counted_by_their_multiply_adds(monkeypatch, only, re
     bench = Bench(tiny_model(hidden_size=256, ffn_dim=1024), "lowrank", only=only)
     batch = Batch([Example(tuple(range(first, first + 9)), (0,)) for first in (10, 30)], (3, 4))
     with FlopCounterMode(display=False) as plain:
-        bench.engine.score(batch)
+        bench.engine.outcomes(batch, None)
     with FlopCounterMode(display=False) as probed:
         bench.losses(batch, reads_only=reads_only)
     counted = bench.engine.passes(batch, Probes(bench.directions, KEYS, LENGTHS, None, reads_only))
@@ -135,22 +135,23 @@ def test_it_lowers_a_loss_over_several_tokens(pretrained):
 
     def batch(words):
         rows = [
-            replica.tokenizer.encode(f"I saw the {word}. Rating: three purple stars")
+            replica.learner.tokenizer.encode(f"I saw the {word}. Rating: three purple stars")
             for word in words
         ]
-        return Batch([Example(tuple(row[:-1]), tuple(row[-2:])) for row in rows], None)
+        examples = [Example(tuple(row[:-1]), tuple(row[-2:])) for row in rows]
+        return Batch(examples, None, [Question()] * len(rows))
 
     class Shares:
         def batch(self, round, place, step):
             return batch(["film", "play", "show", "match"])
 
     held_out = batch(["opera", "house"])
-    before = replica.engine.score(held_out)[0].mean()
+    before = replica.learner.engine.outcomes(held_out, None)[0].mean()
     for round in range(5):
         [measured] = measure(replica, Shares(), Instruction(base_round=round, places=[0]))
         slopes = fast.aggregate(np.array([measured.steps[0].slopes]))
         replica.apply([Entry(round=round + 1, lr=spec.lr, steps=[Step(slopes=slopes)])])
-    assert replica.engine.score(held_out)[0].mean() < before - 1
+    assert replica.learner.engine.outcomes(held_out, None)[0].mean() < before - 1
 
 
 def test_grpc_resuming_and_the_export_equal_the_simulation(start, quick, tiny, capsys):

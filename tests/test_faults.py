@@ -69,7 +69,9 @@ def assert_sound(master, *participants):
     assert [line["round"] for line in lines("run", "eval")] == list(range(0, ROUNDS + 1, 3))
     final = weights_of(None)
     expected = plain_decomfl(final.spec, contributors())
-    assert_same_update(final.spec.large_model, dict(final.model.named_parameters()), expected, 5e-3)
+    assert_same_update(
+        final.spec.large_model, dict(final.learner.model.named_parameters()), expected, 5e-3
+    )
     for role in participants:
         round, weights = role.replica()
         torch.testing.assert_close(weights, weights_of(round).weights.exact, atol=1e-5, rtol=0)

@@ -7,7 +7,7 @@ from tests.models import tiny_model
 from zo_fed.config.options import Local, Spec
 from zo_fed.engine.hardware import CPU, choose_hardware
 from zo_fed.engine.loading import load_model, load_tokenizer
-from zo_fed.tasks.batches import Shares
+from zo_fed.tasks.shares import Shares
 from zo_fed.zo.addresses import direction_keys
 from zo_fed.zo.estimators import forward
 from zo_fed.zo.update import Trajectory

@@ -1,133 +1,202 @@
+"""Every text task, against stock Transformers and others' metrics."""
+
 import json
+from pathlib import Path
+from unittest.mock import Mock
 
-import pyarrow
-import pyarrow.parquet
+import numpy as np
 import pytest
-from transformers import AutoTokenizer
+import torch
+from huggingface_hub.errors import GatedRepoError
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.models import tiny_tokenizer
+import zo_fed
+from tests import oracles, stock
+from tests.commands import call, lines, losses
+from tests.engines import KEYS, LENGTHS, Bench, random_batch
+from tests.models import CASES, tiny_model
+from tests.samples import records, write_hub, write_official
+from zo_fed.config.names import CHOICES, MODELS
 from zo_fed.config.options import Spec
+from zo_fed.engine.decoding import Ending
+from zo_fed.engine.hardware import CPU, Hardware
+from zo_fed.engine.loading import load_model
+from zo_fed.engine.overlay import Probes
 from zo_fed.errors import InputError
-from zo_fed.tasks.batches import Shares, Split, validation_batches
-from zo_fed.tasks.catalog import SST2, TASKS, load_split
+from zo_fed.federation.replica import Replica
+from zo_fed.tasks.batches import Question
+from zo_fed.tasks.catalog import TASKS
+from zo_fed.tasks.rows import Rows
+from zo_fed.tasks.splits import open_split
 
-ROWS = [('"odd" , {but} fine; é', 1), ("NA", 0), ("null", 1)]
-PAIRS = [(f"{sentence} It was", label) for sentence, label in ROWS]
-TSV = 'sentence\tlabel\n"odd" , {but} fine; é \t1\nNA\t0\nnull\t1\n'
-CSV = 'sentence,label\n"""odd"" , {but} fine; é",1\nNA,0\nnull,1\n'
-RECORDS = [{"idx": n, "sentence": f"{s} ", "label": label} for n, (s, label) in enumerate(ROWS)]
-
-
-def load(folder, name, content):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return load_split(SST2, "train", folder)
+CHOOSING = ["cb", "rte", "wic", "wsc", "boolq", "multirc", "copa", "qqp"]
+GENERATING = ["squad", "drop", "xsum"]
+QUICK = {"device": "cpu", "threads": 1, "max_new_tokens": 6, "quiet": True, "data_dir": "data"}
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("train.tsv", TSV),
-        ("Train.TSV", "\ufeff" + TSV.replace("\n", "\r\n")),
-        ("train.tsv", TSV.replace("\n", "\r")),
-        ("train.tsv", 'My "reviews", 2024\n\n' + TSV.replace("NA", "\t\n\nNA")),
-        ("train.tsv", TSV.replace("sentence\tlabel", " Text \tLABEL")),
-        ("train.tsv", TSV.replace("\t1", "\tPositive").replace("\t0", "\t0.0")),
-        ("train.tsv", 'sentence\tlabel\n"""odd"" , {but} fine; é"\t1\nNA\t0\nnull\t1'),
-        ("train.tsv", 'A "title"\rlabel\ttext\r1\t"""odd"" , {but} fine; é"\r0\tNA\r1\tnull'),
-        ("train.tsv", CSV),
-        ("train.csv", CSV),
-        ("train.csv", CSV.replace(",1\n", ",1.00E+00\n")),
-        ("train.csv", 'label;sentence;\n1;"""odd"" , {but} fine; é";\n0;NA;\n1;null;\n;;\n'),
-        ("train.json", json.dumps(RECORDS, indent=1)),
-        ("train.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
-    ],
-)
-def test_files_as_people_save_them_give_the_same_examples(tmp_path, name, text):
-    assert load(tmp_path, name, text) == PAIRS
+def test_every_task_is_an_option():
+    assert set(CHOICES["dataset"]) == set(TASKS)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("train.tsv", "", "it is empty"),
-        ("train.tsv", "sentence\tlabel\n", "has no examples"),
-        (
-            "train.tsv",
-            "review\tlabel\na\t1\n",
-            "no header with the columns sentence/text and label",
-        ),
-        ("train.tsv", "sentence\tlabel\tLabel\na\t1\t0\n", 'two columns are named "label"'),
-        ("train.tsv", TSV + "b\t-1\n", 'line 5: label "-1" is not one of 0, 1'),
-        ("train.tsv", TSV + "\t1\n", "line 5: the sentence is empty"),
-        ("train.tsv", TSV + "b\n", "line 5 has 1 cells"),
-        ("train.csv", "label,sentence\n1,good, very\n", "line 2 has 3 cells"),
-        ("train.csv", 'label,sentence\n1,"good\n0,bad\n', "line 2: unexpected end of data"),
-        ("train.tsv", TSV.encode("cp1252"), "line 2 is not UTF-8"),
-        ("train.tsv", TSV.encode("utf-16"), "line 1 is not UTF-8"),
-        ("train.jsonl", '{"text": "a", "label": 1}\n{"text"\n', "line 2 is not valid JSON"),
-        ("train.jsonl", '{"text": "a"}\n', "line 1: expected the columns"),
-        pytest.param("train.json", "[" * 100_000, "not valid JSON", id="deep"),
-        ("train.parquet", TSV, "not a Parquet file"),
-        ("test.tsv", TSV, "has no train"),
-    ],
-)
-def test_a_bad_file_names_the_place_and_the_cause(tmp_path, name, content, message):
-    with pytest.raises(InputError, match=message):
-        load(tmp_path, name, content)
-
-
-def test_two_files_for_one_split_are_refused(tmp_path):
-    load(tmp_path, "train.tsv", TSV)
-    with pytest.raises(InputError, match=r"both train\.csv and train\.tsv"):
-        load(tmp_path, "train.csv", CSV)
-
-
-def test_the_hubs_form_loads_through_datasets_and_as_a_file(tmp_path, monkeypatch):
-    # `datasets` takes a folder of the data set's name before it asks the Hub.
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    (folder := tmp_path / "stanfordnlp/sst2").mkdir(parents=True)
-    for split, records in (("train", RECORDS), ("validation", RECORDS[:1])):
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), folder / f"{split}.parquet")
-    assert load_split(SST2, "train", None) == load_split(SST2, "train", folder) == PAIRS
-    assert load_split(SST2, "validation", None) == PAIRS[:1]
-
-
-def test_prompts_and_answers_follow_the_published_set_up(pretrained, tmp_path):
-    sentences = ["a quiet , moving film .", "so " * 50 + "dull"]
-    load(tmp_path, "train.tsv", "sentence\tlabel\n" + "".join(f"{s} \t1\n" for s in sentences))
-    for tokenizer in (AutoTokenizer.from_pretrained(pretrained), tiny_tokenizer()):
-        batch = Split(Spec(), "train", tmp_path, tokenizer).batch([0, 1])
-        tokenizer.truncation_side = "left"
-        expected = tokenizer([f"{s} It was" for s in sentences], truncation=True, max_length=31)
-        assert [list(example.tokens) for example in batch.examples] == expected["input_ids"]
-        assert batch.answers == (tokenizer.encode(" bad")[-1], tokenizer.encode(" good")[-1])
-
-
-def test_a_sentence_that_spells_a_special_token_stays_text(pretrained, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(pretrained)
-    load(tmp_path, "train.tsv", f"sentence\tlabel\nthe {tokenizer.eos_token} end\t1\n")
-    [example] = Split(Spec(), "train", tmp_path, tokenizer).batch([0]).examples
-    assert tokenizer.eos_token_id not in example.tokens[1:]
-
-
-def test_clients_get_even_shares_that_cover_the_data():
-    tokenizer = tiny_tokenizer()
-    spec = Spec(dataset="demo", train_batch_size=1000)
-    shares = [Shares(spec, None, tokenizer).batch(1, place, 0).examples for place in range(3)]
-    assert list(map(len, shares)) == [134, 133, 133]
-    everything = Split(spec, "train", None, tokenizer).batch(range(400)).examples
-    assert sorted((e for share in shares for e in share), key=repr) == sorted(everything, key=repr)
-
-
-def test_eval_examples_is_a_fixed_sample():
-    spec, tokenizer = Spec(dataset="demo", eval_examples=70), tiny_tokenizer()
-    first, second = (list(validation_batches(spec, None, tokenizer)) for _ in range(2))
-    assert first == second
-    assert [len(batch.examples) for batch in first] == [64, 6]
-
-
-def test_the_demos_validation_sentences_are_held_out():
-    train, validation = (
-        dict(load_split(TASKS["demo"], split, None)) for split in ("train", "validation")
+@pytest.mark.parametrize("task", CHOOSING + GENERATING)
+def test_scores_equal_stock_transformers_and_training_lowers_the_loss(task, reader):
+    cases = stock.read_cases(task, write_official(task, Path("data")))
+    run = zo_fed.simulate(
+        dataset=task, large_model=reader, method="fast", num_pert=12, iterations=6, lr=0.2, **QUICK
     )
-    assert (len(train), len(validation), len(train | validation)) == (400, 200, 600)
+    tokenizer = AutoTokenizer.from_pretrained(reader)
+    models = AutoModelForCausalLM.from_pretrained(reader), zo_fed.load_model(run, device="cpu")
+    for line, model in zip(run.evaluations, models, strict=True):
+        expected = stock.scores(task, cases, model, tokenizer, most=6) | {"examples": len(cases)}
+        assert {name: line[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+    assert run.evaluations[1]["loss"] < run.evaluations[0]["loss"]
+
+
+@pytest.mark.parametrize("task", CHOOSING + GENERATING)
+def test_the_hubs_form_gives_the_official_files_rows(task, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    write_official(task, tmp_path / "data")
+    write_hub(TASKS[task].source, [row for _, rows in records(task) for row in rows])
+    hub, file = (Rows(TASKS[task], "validation", at, None) for at in (None, tmp_path / "data"))
+    assert [row[1:] for row in hub] == [row[1:] for row in file] != []
+
+
+SENTENCES = st.lists(
+    st.sampled_from(["The", "a", "an", "Cat", "cat,", "sat", "7.5", "-"]), max_size=6
+).map(" ".join)
+
+
+@given(
+    st.sampled_from(GENERATING),
+    st.lists(st.tuples(SENTENCES, SENTENCES, SENTENCES), min_size=1, max_size=3),
+)
+def test_text_metrics_equal_others(task, rows):
+    cases = [stock.Case("", references[: 1 if task == "xsum" else 2]) for _, *references in rows]
+    texts = [text for text, *_ in rows]
+    ours = TASKS[task].metrics([Question(references=case.answers) for case in cases], texts)
+    expected = stock.official(task, cases, texts)
+    assert {name: ours[name] for name in expected} == pytest.approx(expected)
+
+
+@given(st.sampled_from(["cb", "qqp", "multirc"]), st.data())
+def test_label_metrics_equal_scikit_learns(task, data):
+    label = st.integers(0, len(TASKS[task].answers) - 1)
+    rows = data.draw(st.lists(st.tuples(label, label, st.integers(0, 2)), min_size=1, max_size=9))
+    predictions = [prediction for _, prediction, _ in rows]
+    ours = TASKS[task].metrics([Question(truth, group=n) for truth, _, n in rows], predictions)
+    cases = [stock.Case("", [], truth, n) for truth, _, n in rows]
+    assert ours == pytest.approx(stock.official(task, cases, predictions))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_decoding_at_each_probe_equals_stock_generation(case):
+    model, prompts = tiny_model(case), [example.tokens for example in random_batch().examples]
+    bench = Bench(model, budget=2**16, workers=2)
+    probes = Probes(bench.directions, KEYS[:2], LENGTHS[:2])
+    decoded = bench.engine.decode(prompts, probes, Ending(lambda token: token % 4 == 0, 7))
+    for key, length, outputs in zip(KEYS, LENGTHS, decoded, strict=False):
+        weights = oracles.moved(bench.trained, oracles.directions(key, bench.trained), length)
+        for prompt, output in zip(prompts, outputs, strict=True):
+            tokens = torch.tensor([[*prompt, *output[:-1]]])
+            logits = torch.func.functional_call(model, weights, tokens).logits
+            assert logits[0, len(prompt) - 1 :].argmax(-1).tolist() == output
+            assert all(token % 4 for token in output[:-1])
+            assert output[-1] % 4 == 0 or len(output) == 7
+
+
+def test_decoding_stops_at_the_models_last_position():
+    [[output]] = Bench(tiny_model()).engine.decode([(5,) * 61], None, Ending(lambda _: False, 50))
+    assert len(output) == 4
+
+
+@pytest.mark.parametrize("task", ["cb", "squad"])
+def test_the_metric_objective_is_one_minus_the_metric_at_each_probe(task, reader):
+    path = write_official(task, Path("data"))
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(reader),
+        AutoTokenizer.from_pretrained(reader),
+    )
+    if task == "squad":  # answers that the model gives, or all would score 0
+        cases = stock.read_cases(task, path)
+        text = path.read_text()
+        for case in cases[::2]:
+            said = stock.greedy(model, tokenizer, tokenizer.encode(case.prompt), 3)
+            text = text.replace(f'"text": "{case.answers[1]}"', f'"text": {json.dumps(said)}')
+        path.write_text(text)
+    spec = Spec(dataset=task, large_model=reader, objective="metric", max_new_tokens=3).resolved()
+    replica, cases = Replica(spec, Hardware()), stock.read_cases(task, path)
+    batch = open_split(spec, "validation", Path("data"), replica.learner.tokenizer).batch(range(9))
+    ours = replica.learner.losses(batch, Probes(replica.directions, KEYS, 5 * LENGTHS)).mean(axis=1)
+    base, expected = {n: p.detach().clone() for n, p in model.named_parameters()}, []
+    for key, length in zip(KEYS, 5 * LENGTHS, strict=True):
+        model.load_state_dict(
+            oracles.moved(base, oracles.directions(key, base), length), strict=False
+        )
+        found = stock.scores(task, cases, model, tokenizer, most=3)
+        expected.append(1 - found.get("f1", found.get("accuracy")))
+    np.testing.assert_allclose(ours, expected, atol=1e-6)
+    assert len(set(expected)) > 1
+
+
+@pytest.mark.parametrize("task", ["cb", "rte", "wsc", "boolq", "multirc", "squad", "drop"])
+def test_cutting_takes_from_the_context_alone(task, reader):
+    cases = stock.read_cases(task, write_official(task, Path("data")))
+    tokenizer = AutoTokenizer.from_pretrained(reader)
+    split = open_split(Spec(dataset=task, max_length=8), "train", Path("data"), tokenizer)
+    for index, case in enumerate(cases):
+        batch, context = split.batch([index]), split.rows[index].texts[TASKS[task].context[0]]
+        before, _, after = case.prompt.partition(context)
+        text = tokenizer.decode(batch.examples[0].prompt)
+        assert text.startswith("</s>" + before.rstrip(" "))
+        assert text.endswith(context[-1] + after)
+        assert batch.cut == (len(text) < len("</s>" + case.prompt)) == 1
+
+
+def test_the_run_says_how_many_were_cut(reader, capsys):
+    cases = stock.read_cases("rte", write_official("rte", Path("data")))
+    lengths = sorted(
+        map(len, AutoTokenizer.from_pretrained(reader)([c.prompt for c in cases])["input_ids"])
+    )
+    over = sum(length > lengths[4] for length in lengths)
+    options = ["--dataset=rte", "--data-dir=data", "--num-clients=1", "--iterations=2", "--lr=0"]
+    assert call("simulate", *options, "--large-model", reader, f"--max-length={lengths[4]}") == 0
+    assert f"of {2 * over} examples in training batches and {over} in" in capsys.readouterr().out
+
+
+def test_a_row_that_no_cut_makes_fit_is_refused_before_training(reader, capsys):
+    path = write_official("rte", Path("data")).with_stem("train")
+    with path.open("a") as file:
+        file.write(json.dumps({"premise": "a", "hypothesis": "x " * 300, "label": 0}))
+    options = ["--dataset=rte", "--data-dir=data", "--train-batch-size=1", "--output-dir=run"]
+    assert call("simulate", *options, "--large-model", reader) == 2
+    assert "train.jsonl line 10: even with its context cut" in capsys.readouterr().err
+    assert not lines("run", "round")
+
+
+@pytest.mark.parametrize("task", ["copa", "squad"])
+def test_grpc_equals_the_simulation(task, reader, roles):
+    write_official(task, Path("data"))
+    options = [f"--dataset={task}", "--large-model", reader, "--data-dir=data", "--iterations=3"]
+    options += ["--num-clients=2", "--lr=1e-3", "--max-new-tokens=4", "--threads=1", "--device=cpu"]
+    started = [
+        roles.start(role, *options, "--output-dir=run")
+        for role in ("master", "client", "client", "eval")
+    ]
+    assert call("simulate", *options, "--output-dir=simulated") == 0
+    for role in started:
+        role.finish()
+    assert losses("run") == pytest.approx(losses("simulated"), abs=1e-4)
+
+
+def test_short_names_and_a_gated_models_message(monkeypatch):
+    assert Spec(large_model="Qwen3-0.6B").large_model == "Qwen/Qwen3-0.6B"
+    assert {name.split("-")[0] for name in MODELS} >= {"opt", "qwen3", "llama", "gemma", "smollm2"}
+
+    def gated(*_, **__):
+        raise GatedRepoError("401", response=Mock(headers={}))
+
+    monkeypatch.setattr("transformers.utils.hub.hf_hub_download", gated)
+    with pytest.raises(InputError, match=r"Llama-3\.2-1B is gated.*hf auth login"):
+        load_model(MODELS["llama-3.2-1b"], CPU)

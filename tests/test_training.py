@@ -17,8 +17,8 @@ from zo_fed.config.options import Local, Spec
 from zo_fed.config.sources import read_options
 from zo_fed.federation.checkpoints import replay
 from zo_fed.federation.ledger import Ledger
-from zo_fed.tasks.batches import Shares
 from zo_fed.tasks.catalog import TASKS
+from zo_fed.tasks.shares import Shares
 from zo_fed.zo import rge
 
 
@@ -36,7 +36,7 @@ def test_rounds_equal_a_plain_implementation_on_torch_sgd(flags, tiny, tmp_path,
     assert call("simulate", *flags, *short, *extra, "--output-dir=run") == 0
     replica = replay(tmp_path / "run", None, Spec(), Local(device="cpu"))
     expected = plain_decomfl(replica.spec, [line["clients"] for line in lines("run", "round")])
-    assert_same_update(tiny, dict(replica.model.named_parameters()), expected, 2e-3)
+    assert_same_update(tiny, dict(replica.learner.model.named_parameters()), expected, 2e-3)
 
 
 def test_entries_give_the_same_weights_one_by_one_and_folded(simulated, tiny):
@@ -46,7 +46,7 @@ def test_entries_give_the_same_weights_one_by_one_and_folded(simulated, tiny):
     with Ledger(simulated) as ledger:
         for entry in ledger.entries(ledger.rounds):
             stepwise.apply([entry])
-    weights = [dict(replica.model.named_parameters()) for replica in (folded, stepwise)]
+    weights = [dict(replica.learner.model.named_parameters()) for replica in (folded, stepwise)]
     assert_same_update(tiny, *weights, 1e-4)
 
 

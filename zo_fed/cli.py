@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from zo_fed import __version__
+from zo_fed.config.names import suggestion
 from zo_fed.config.options import Local, Spec, flag
-from zo_fed.config.sources import FIELDS, add_flags, read_options, suggestion
+from zo_fed.config.sources import FIELDS, add_flags, read_options
 from zo_fed.errors import InputError, RunError
 from zo_fed.launch.signals import interrupt, on_signal, run_until_signalled
 from zo_fed.report.logs import log_to_screen
@@ -69,7 +70,8 @@ def _score(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
 def _export(arguments: argparse.Namespace, spec: Spec, local: Local) -> None:
     from zo_fed.federation.checkpoints import export_checkpoint
 
-    round = export_checkpoint(arguments.run_dir, arguments.out_dir, arguments.round, spec, local)
+    run, out = arguments.run_dir, arguments.out_dir
+    round = export_checkpoint(run, out, arguments.round, spec, local, merge=arguments.merge)
     print(f"Exported round {round} to {arguments.out_dir}")
 
 
@@ -99,11 +101,15 @@ _CONFIG: Mapping[str, Mapping[str, Any]] = {
 _CHECKPOINT = _folder("run_dir") | {
     "--round": {"type": _round, "metavar": "N|best", "help": "Default: the last."}
 }
-_REPLAY = ("large_model", "model_dtype", "device", "threads")
+_REPLAY = ("large_model", "model_dtype", "device", "threads", "plugin")
 _SCORE = (
     "dataset",
     "data_dir",
+    "prompt",
+    "answers",
+    "label_column",
     "max_length",
+    "max_new_tokens",
     "eval_examples",
     "test_batch_size",
     "memory_budget",
@@ -136,7 +142,11 @@ COMMANDS = {
         "Write a checkpoint as a folder that from_pretrained loads.",
         _export,
         _REPLAY,
-        _CHECKPOINT | _folder("out_dir"),
+        _CHECKPOINT
+        | _folder("out_dir")
+        | {
+            "--merge": {"action": "store_true", "help": "With LoRA: whole weights, not an adapter."}
+        },
     ),
 }
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from zo_fed.config.names import CHOICES, IMAGE_TASKS, MODELS, suggestion
+from zo_fed.config.templates import columns_of, parse_answers
 from zo_fed.errors import InputError
 
 Dtype = Literal["float32", "float16", "bfloat16"]
@@ -19,16 +21,33 @@ FINGERPRINT = "^[0-9a-f]{32}$"
 # 150 directions are as many as fit 2 KB a round. Probes are relative to the weights' size there.
 _FAST_DEFAULTS = {"num_pert": 150, "perturbation": "lowrank", "mu": 0.1, "lr": 0.6}
 
-SHORT_NAMES = {
-    f"opt-{size}": f"facebook/opt-{size}"
-    for size in ("125m", "350m", "1.3b", "2.7b", "6.7b", "13b", "30b")
-}
+# The published set-up cuts SST-2's prompts short. Other tasks' may be as long as the model allows.
+_SHORT_PROMPTS = ("sst2", "demo")
+_CLASHES = [
+    ("method=fast", "lora", "fast has low-rank directions of its own, and as little state"),
+    ("method=fast", "objective=metric", "a metric has no curvature"),
+    ("data-mode=own", "no-iid", "clients that hold their own data split none"),
+    ("data-mode=own", "split-column", "clients that hold their own data split none"),
+    ("no-iid", "split-column", "each is a way to split the data"),
+]
+_FOR_TEXT = ("prompt", "answers", "label_column", "split_column", "lora")
 
 
 def _locate_model(name: str) -> str:
     """A folder becomes absolute, so that it means the same to a later command elsewhere."""
     path = os.path.expanduser(name)  # unlike pathlib's, these never raise
-    return os.path.realpath(path) if os.path.isdir(path) else SHORT_NAMES.get(name.lower(), name)
+    return os.path.realpath(path) if os.path.isdir(path) else MODELS.get(name.lower(), name)
+
+
+def _template(prompt: str) -> str:
+    if not columns_of(prompt):
+        raise ValueError('it names no column, as "{text} It was" does')
+    return prompt
+
+
+def _answers(text: str) -> str:
+    parse_answers(text)
+    return text
 
 
 def _absolute(path: Path) -> Path:
@@ -57,7 +76,36 @@ class Options(BaseModel):
 class Spec(Options):
     """Shared options, which the master decides"""
 
-    dataset: Literal["sst2", "demo"] = option("sst2", "The task.")
+    dataset: str = option("sst2", "The task.", max_length=100)
+    prompt: Annotated[str, AfterValidator(_template)] | None = option(
+        None,
+        "A template over the data's columns, such as \"{text} It was\". Default: the task's own.",
+        max_length=10_000,
+    )
+    answers: Annotated[str, AfterValidator(_answers)] | None = option(
+        None,
+        "Each label's answer, such as neg=bad,pos=good. Without any, a custom task generates text.",
+        max_length=10_000,
+    )
+    label_column: str | None = option(
+        None, "The column of the label, or of the text to generate. Default: label, or completion."
+    )
+    objective: Literal["loss", "metric"] = option(
+        "loss", "Train on the cross-entropy, or on 1 minus the task's metric."
+    )
+    data_mode: Literal["common", "own"] | None = option(
+        None,
+        "Whether clients split one data set, or each trains on all of its own. "
+        "Default: own for a custom task under `zo-fed master`, otherwise common.",
+    )
+    iid: bool = option(True, "Split common data evenly at random; --no-iid skews it by label.")
+    dirichlet_alpha: float = option(1.0, "The smaller, the more skewed. Implies --no-iid.", gt=0)
+    split_column: str | None = option(
+        None, "Split common data so that rows which agree in this column go to one client."
+    )
+    weighting: Literal["equal", "examples"] = option(
+        "equal", "Weight a round's clients equally, or by their numbers of training examples."
+    )
     large_model: Annotated[str, AfterValidator(_locate_model)] = option(
         "facebook/opt-125m",
         "A short name such as opt-125m, a Hub id or a folder. Each participant may name its own "
@@ -66,12 +114,26 @@ class Spec(Options):
         max_length=2000,
     )
     model_dtype: Dtype = option("float32", "Precision of the matrix products.")
-    max_length: int = option(31, "A prompt is cut to its last this many tokens.", ge=2)
+    lora: bool = option(False, "Train LoRA adapters, and leave the base weights as they are.")
+    lora_r: int = option(8, "The adapters' rank.", ge=1, le=256)
+    lora_alpha: int = option(16, "An adapter's output is scaled by this over its rank.", ge=1)
+    lora_targets: str | None = option(
+        None,
+        "Comma-separated layers to adapt, such as q_proj,fc1; or all-linear. "
+        "Default: those that make queries and values.",
+    )
+    max_length: int | None = option(
+        None,
+        "A longer prompt loses the start of its context. Default: 31 for sst2, otherwise 2048, "
+        "or what the model allows.",
+        ge=2,
+    )
+    max_new_tokens: int = option(50, "The most tokens that greedy decoding adds.", ge=1, le=4096)
     seed: int = option(
         365, "Fixes directions, sampling, the data split and batches.", ge=0, lt=2**64
     )
     iterations: int = option(2000, "Rounds to train. May be raised on resuming.", ge=1, lt=2**31)
-    num_clients: int = option(3, "Clients, each with an even share of the data.", ge=1, le=10**6)
+    num_clients: int = option(3, "Clients in the federation.", ge=1, le=10**6)
     num_sample_clients: int = option(2, "Clients sampled in each round.", ge=1)
     local_update_steps: int = option(1, "Steps that a client takes in a round.", ge=1)
     train_batch_size: int = option(32, "Examples in a client's step.", ge=1)
@@ -114,6 +176,19 @@ class Spec(Options):
     def check(self) -> None:
         """Refuse given options that cannot hold together, whatever the others turn out to be."""
         given = self.model_fields_set
+        for name, known in CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise InputError(
+                    f"{flag(name)}={value!a} is not one of {', '.join(known)}, or of a --plugin"
+                    + suggestion(value.lower(), known)
+                )
+        for first, second, reason in _CLASHES:
+            if self._has(first) and self._has(second):
+                raise InputError(f"--{first} and --{second} do not go together: {reason}")
+        if self.dataset in IMAGE_TASKS:
+            self.check_for_module()
+        if self.answers and self.dataset in ("squad", "drop", "xsum"):
+            raise InputError(f"--answers: {self.dataset} generates text, and has no labels")
         if {"num_clients", "num_sample_clients"} <= given and (
             self.num_sample_clients > self.num_clients
         ):
@@ -133,11 +208,34 @@ class Spec(Options):
         if self.num_pert * self.train_batch_size > MAX_LOSSES:
             raise InputError(f"--num-pert times --train-batch-size is over {MAX_LOSSES:,}")
 
-    def resolved(self) -> "Spec":
-        """The spec of a new run: every option set, the defaults that depend on others too."""
-        dependent = {"num_sample_clients": min(self.num_sample_clients, self.num_clients)}
+    def check_for_module(self) -> None:
+        if name := next((name for name in _FOR_TEXT if getattr(self, name)), None):
+            raise InputError(f"{flag(name)} is for language models, and {self.dataset} has none")
+
+    def _has(self, setting: str) -> bool:
+        """Such as "method=fast", "no-iid" or "lora"."""
+        name, _, value = setting.replace("-", "_").partition("=")
+        if name.startswith("no_"):
+            return not getattr(self, name[3:])
+        return bool(getattr(self, name) == value if value else getattr(self, name))
+
+    def resolved(self, *, separate: bool = False) -> "Spec":
+        """The spec of a new run: every option set, the defaults that depend on others too.
+
+        `separate` is for a master whose participants are started by hand.
+        """
+        given = self.given()
+        splits = "dirichlet_alpha" in given or self.split_column or not self.iid
+        own = separate and self.dataset == "custom" and not splits
+        dependent = {
+            "num_sample_clients": min(self.num_sample_clients, self.num_clients),
+            "max_length": 31 if self.dataset in _SHORT_PROMPTS else None,
+            "data_mode": "own" if own else "common",
+            "iid": "dirichlet_alpha" not in given,
+            "lora": any(name.startswith("lora_") for name in given),
+        }
         by_method = _FAST_DEFAULTS if self.method == "fast" else {}
-        spec = Spec(**{**self.model_dump(), **dependent, **by_method, **self.given()})
+        spec = Spec(**{**self.model_dump(), **dependent, **by_method, **given})
         spec.check()
         return spec
 
@@ -162,6 +260,9 @@ class Local(Options):
     )
     output_dir: Folder | None = option(
         None, "The run folder. If it holds this run, the run resumes. Default: new, under runs/."
+    )
+    plugin: str | None = option(
+        None, "Comma-separated Python files or modules of your own, to import before anything else."
     )
     rpc_master_addr: str = option("127.0.0.1", "The master's address.", min_length=1)
     rpc_master_port: int = option(

@@ -1,7 +1,6 @@
 """Read options. A flag beats `ZO_FED_<OPTION>` in the environment, which beats the YAML file."""
 
 import argparse
-import difflib
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -11,7 +10,9 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from zo_fed.config.names import CHOICES, suggestion
 from zo_fed.config.options import Local, Spec, flag
+from zo_fed.config.plugins import load_plugins
 from zo_fed.errors import InputError
 
 FIELDS = Spec.model_fields | Local.model_fields
@@ -38,8 +39,11 @@ def describe(field: FieldInfo) -> str:
 
 
 def _metavar(name: str, field: FieldInfo) -> str:
-    if get_origin(field.annotation) is Literal:
-        return "|".join(get_args(field.annotation))
+    if name in CHOICES:
+        return "|".join(CHOICES[name])
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if get_origin(kind) is Literal:
+            return "|".join(get_args(kind))
     return (
         "N"
         if int in (field.annotation, *get_args(field.annotation))
@@ -48,9 +52,18 @@ def _metavar(name: str, field: FieldInfo) -> str:
 
 
 def read_options(
-    flags: dict[str, Any], file: Path | None = None, names: Collection[str] = FIELDS
+    flags: dict[str, Any],
+    file: Path | None = None,
+    names: Collection[str] = FIELDS,
+    *,
+    strict: bool = False,
 ) -> tuple[Spec, Local]:
-    """The options among `names` that the flags, the environment or the file set."""
+    """The options among `names` that the flags, the environment or the file set.
+
+    Other keys of `flags` are ignored, unless `strict`.
+    """
+    if strict and (unknown := next((name for name in flags if name not in names), None)):
+        raise InputError(f"there is no option {unknown}{suggestion(unknown, names)}")
     found = {name: (value, f"{file}: {name}") for name, value in read_file(file).items()}
     for name in names:
         if text := os.environ.get(variable := f"ZO_FED_{name.upper()}"):
@@ -67,10 +80,11 @@ def read_options(
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         value, source = found[name]
-        reason = problem["msg"].replace("Input should", "it should")
+        reason = problem["msg"].replace("Input should", "it should").removeprefix("Value error, ")
         if problem["type"] == "string_pattern_mismatch":
             reason = f"expected: {FIELDS[name].description}"
         raise InputError(f"{source}={value} is not valid: {reason}") from None
+    load_plugins(local.plugin)
     spec.check()
     return spec, local
 
@@ -102,8 +116,3 @@ def read_file(file: Path | None) -> dict[str, Any]:
 
 def as_yaml(options: dict[str, Any]) -> str:
     return yaml.safe_dump({flag(name)[2:]: v for name, v in options.items()}, sort_keys=False)
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""

@@ -1,5 +1,7 @@
 """Causal attention over packed examples, registered with Transformers."""
 
+import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -99,7 +101,61 @@ class ReadAttention:
         return _causal(own[:, :, None] - positions[:, None, :], window)
 
 
-Attention = PackedAttention | ReadAttention
+class CachedAttention:
+    """Attention of one new token for each of some examples, to that example's earlier ones."""
+
+    def __init__(self, lengths: Sequence[int], room: int, device: torch.device) -> None:
+        self._lengths, self._size, self._device = lengths, max(lengths) + room, device
+        # Each module's keys and values: `[2, examples, heads, positions, head width]`.
+        self._cache: dict[nn.Module, Tensor] = {}
+        self._held = list(range(len(lengths)))  # the examples in it
+        self._lock = threading.Lock()
+
+    def fill(self, examples: slice, prompts: Pack, memory: Memory) -> None:
+        """With the keys and values of a pass over these examples' prompts."""
+        lengths = self._lengths[examples]
+        tokens = prompts.contexts[:, : max(lengths)].clone()
+        tokens[range(len(lengths)), [length - 1 for length in lengths]] = prompts.reads
+        for module, pair in memory.items():
+            heads, _, width = pair[0].shape
+            with self._lock:
+                if module not in self._cache:
+                    shape = 2, len(self._held), heads, self._size, width
+                    self._cache[module] = pair[0].new_zeros(shape)
+            for cache, values in zip(self._cache[module], pair, strict=True):
+                cache[examples, :, : max(lengths)] = values[:, tokens].transpose(0, 1)
+
+    def step(self, examples: list[int], positions: list[int]) -> None:
+        """The next pass has a token for each of these examples, at these positions."""
+        rows = [self._held.index(example) for example in examples]
+        if 2 * len(examples) <= len(self._held):  # a copy pays once half have ended
+            self._cache = {module: cache[:, rows] for module, cache in self._cache.items()}
+            self._held, rows = examples, list(range(len(examples)))
+        self._rows, self._positions = (
+            torch.tensor(x, device=self._device) for x in (rows, positions)
+        )
+        every = self._rows.new_zeros(len(self._held)).index_copy(0, self._rows, self._positions)
+        self._distance = every[:, None] - torch.arange(max(positions) + 1, device=self._device)
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """From `[1, heads, examples, head width]` to `[1, examples, heads, head width]`."""
+        cache = self._cache[layer.module][:, :, :, : self._distance.shape[1]]
+        for past, new in zip(cache, (key, value), strict=True):
+            past[self._rows, :, self._positions] = new[0].transpose(0, 1)
+        queries = query.new_zeros(len(self._held), query.shape[1], query.shape[3])
+        queries[self._rows] = query[0].transpose(0, 1)
+        # The query heads that share a key head stand in for its several queries.
+        mixed = scaled_dot_product_attention(
+            queries.unflatten(1, (key.shape[1], -1)),
+            cache[0],
+            cache[1],
+            _causal(self._distance, layer.window)[:, None, None],
+            scale=layer.scale,
+        )
+        return mixed.flatten(1, 2)[self._rows][None]
+
+
+Attention = PackedAttention | ReadAttention | CachedAttention
 
 
 def _causal(distance: Tensor, window: int | None) -> Tensor:

@@ -1,7 +1,7 @@
 """The engine. Its one question: given a batch and some probes, what are the losses?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,30 +12,18 @@ from transformers import PreTrainedModel
 from zo_fed.engine import attention
 from zo_fed.engine.attention import PackedAttention, ReadAttention
 from zo_fed.engine.costs import Costs
+from zo_fed.engine.decoding import Decoder, Ending
 from zo_fed.engine.hardware import Hardware, explaining_memory
 from zo_fed.engine.leaves import Leaves, Pass, Trunk
 from zo_fed.engine.micro_batches import split
-from zo_fed.engine.overlay import Overlay
+from zo_fed.engine.overlay import Overlay, Probes
 from zo_fed.engine.packing import pack
 from zo_fed.engine.weights import Weights
 from zo_fed.engine.workers import spread
 from zo_fed.tasks.batches import Batch, Example
-from zo_fed.zo.addresses import Keys
-from zo_fed.zo.directions import Directions
 from zo_fed.zo.estimators import Array
-from zo_fed.zo.update import Combination
 
-
-@dataclass(frozen=True)
-class Probes:
-    """The points w + `moved` + `lengths[i]` z(`keys[i]`)."""
-
-    directions: Directions
-    keys: Keys
-    lengths: Array
-    moved: Combination | None = None
-    # The tokens that the loss does not read stay at w + `moved`.
-    reads_only: bool = False
+_ADVICE = "lower --memory-budget, or use --offload with half precision"
 
 
 class Engine:
@@ -52,24 +40,26 @@ class Engine:
         if hardware.compile:
             self._run = torch.compile(self._forward, mode="reduce-overhead")
 
-    def losses(self, batch: Batch, probes: Probes) -> Array:
-        """Each example's loss at each probe: `[probes, examples]`."""
-        losses: Array = self._outcomes(batch, probes)[0]
-        return losses
-
-    def score(self, batch: Batch) -> tuple[Array, Array]:
-        """Each example's loss at w, and whether its targets are the likeliest: `[examples]`."""
-        losses, right = self._outcomes(batch, None)
-        return losses[0], right[0]
+    def decode(
+        self, prompts: Sequence[tuple[int, ...]], probes: Probes | None, ending: Ending
+    ) -> list[list[list[int]]]:
+        """Each prompt's greedy continuation, at w or at each probe."""
+        decoder = Decoder(self._logits, self._model.config, self._costs, self._hardware)
+        overlays = [Overlay(self._weights)]
+        if probes:
+            start = probes.start(self._weights)
+            overlays = [probes.onto(start, slice(n, n + 1)) for n in range(len(probes.keys))]
+        with explaining_memory(_ADVICE):
+            return [decoder.decode(prompts, overlay, ending) for overlay in overlays]
 
     def passes(self, batch: Batch, probes: Probes) -> float:
-        """What `losses` costs, in plain forward passes of one example."""
+        """What `outcomes` costs, in plain forward passes of one example."""
         return self._costs.passes(
             batch, len(probes.keys), self._first_stage(probes), probes.reads_only
         )
 
-    def _outcomes(self, batch: Batch, probes: Probes | None) -> Array:
-        """Losses and hits, `[2, probes, examples]`, from passes that fit the budget."""
+    def outcomes(self, batch: Batch, probes: Probes | None) -> Array:
+        """Losses and likeliest answers, at w or at each probe: `[2, probes, examples]`."""
         hardware, workers = self._hardware, self._hardware.workers
         count, reads_only = (len(probes.keys), probes.reads_only) if probes else (1, False)
         dense = bool(probes and not probes.directions.factored)
@@ -85,14 +75,12 @@ class Engine:
         def run(job: tuple[Pass, slice]) -> Tensor:
             shared, part = job
             if probes:
-                terms = probes.directions.terms(probes.keys[part], probes.lengths[part])
-                shared = replace(
-                    shared, overlay=replace(shared.overlay, probes=terms), copies=len(terms)
-                )
+                overlay = probes.onto(shared.overlay, part)
+                shared = replace(shared, overlay=overlay, copies=part.stop - part.start)
             return self._run(shared).clone()  # a CUDA graph would overwrite it
 
         columns = []
-        with explaining_memory("lower --memory-budget, or use --offload with half precision"):
+        with explaining_memory(_ADVICE):
             # A few groups at a time, as each one's trunk is kept until its probes are done.
             for start in range(0, len(groups), workers):
                 prepared = spread(prepare, groups[start : start + workers], workers)
@@ -110,9 +98,7 @@ class Engine:
         whole = Pass(Overlay(self._weights), packed, PackedAttention(packed), range(depth))
         if probes is None:
             return whole
-        if change := probes.moved:
-            moved = change, probes.directions.terms(change.keys, change.coefficients)
-            whole = replace(whole, overlay=Overlay(self._weights, moved))
+        whole = replace(whole, overlay=probes.start(self._weights))
         first = self._first_stage(probes)
         if not (first or probes.reads_only):
             return whole
@@ -130,23 +116,25 @@ class Engine:
         return replace(rest, pack=reads, attention=ReadAttention(reads, trunk.memory))
 
     def _forward(self, current: Pass) -> Tensor:
-        logits, targets = self._logits(current), current.pack.targets
-        counted = targets >= 0
-        targets = targets.clamp(min=0).expand(current.copies, -1, -1)
-        losses = -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
-        right = ((logits.argmax(-1) == targets) | ~counted).all(-1)
-        return torch.stack([(losses * counted).sum(-1) / counted.sum(-1), right.float()])
+        logits, packed = self._logits(current), current.pack
+        targets = packed.targets.flatten()[packed.counted].expand(current.copies, -1)
+        at_reads = -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+        # Over the whole vocabulary, nothing asks for the likeliest.
+        likeliest = at_reads if packed.answers is None else logits.argmax(-1).float()
+        padded = at_reads.new_zeros(2, current.copies, packed.targets.numel())
+        padded.index_copy_(2, packed.counted, torch.stack([at_reads, likeliest]))
+        return padded.view(2, -1, *packed.targets.shape).sum(-1) / (packed.targets >= 0).sum(-1)
 
     def _logits(self, current: Pass) -> Tensor:
-        """`[copies, examples, reads, answers]`"""
+        """`[copies, reads that count, answers]`"""
         self._leaves.cursor.current, packed = current, current.pack
         logits: Tensor = self._model(
             input_ids=packed.tokens.expand(current.copies_at(0), -1),
             position_ids=packed.positions[None],
-            logits_to_keep=packed.reads,
+            logits_to_keep=packed.reads[packed.counted],
             use_cache=False,
             zo_fed_attention=current.attention,
-        ).logits.unflatten(1, packed.targets.shape)
+        ).logits
         return logits
 
     def _first_stage(self, probes: Probes) -> int:

@@ -4,6 +4,7 @@ The model's own code runs the pass, on hidden states `[copies, tokens, width]` t
 of the batch for each probe. Blocks below the first that a probe reaches run once, in the trunk.
 """
 
+import re
 import threading
 from dataclasses import dataclass, field
 from functools import partial
@@ -67,7 +68,9 @@ class Leaves:
             own = {key: names[value] for key, value in module.named_parameters(recurse=False)}
             if not own:
                 continue
-            stage, (parent, _, role) = stages[module], path.rpartition(".")
+            # An adapted layer has three products, which share its role.
+            layer = re.sub(r"\.(base_layer|lora_[AB]\.\w+)$", "", path)
+            stage, (parent, _, role) = stages[module], layer.rpartition(".")
             for name in own.values():
                 self.stage_of[name] = min(stage, self.stage_of.get(name, stage))
             if module is model.get_output_embeddings():
@@ -79,7 +82,7 @@ class Leaves:
                     own["weight"],
                     own.get("bias"),
                     transposed=isinstance(module, Conv1D),
-                    activation=_take_activation(model, parent, role),
+                    activation=_take_activation(model, parent, role) if layer == path else IDENTITY,
                     stage=stage,
                     reads_only=role == "project_out"
                     or (module in last_block and role not in architectures.KEY_VALUE_PRODUCTS),

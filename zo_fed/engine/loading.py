@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import GatedRepoError
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -21,7 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from zo_fed.config.options import SHORT_NAMES
+from zo_fed.config.names import MODELS, OPT, suggestion
 from zo_fed.engine.architectures import check_supported
 from zo_fed.errors import InputError, first_line
 
@@ -42,7 +44,7 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
             dtype=torch.float32,
             device_map=None if device.type == "cpu" else device,
             # Meta publishes OPT as .bin files alone, which go through torch's weights-only reader.
-            use_safetensors=None if name in SHORT_NAMES.values() else True,
+            use_safetensors=None if name in OPT.values() else True,
             trust_remote_code=False,
             output_loading_info=True,
         )
@@ -62,14 +64,17 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def fingerprint(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str:
+def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> str:
     """The same for the same weights and vocabulary, however they are stored or later cast."""
     digest = hashlib.sha256()
-    for name, weight in sorted(model.named_parameters()):
+    # A language model's buffers follow from its config. Any other's may hold statistics.
+    buffers = [] if tokenizer else list(model.named_buffers())
+    for name, weight in sorted([*model.named_parameters(), *buffers]):
         digest.update(f"{name}{list(weight.shape)}".encode())
         digest.update(weight.detach().cpu().contiguous().numpy().data)
-    digest.update(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
-    digest.update(json.dumps(tokenizer("A test, 12 words.")["input_ids"]).encode())
+    if tokenizer:
+        digest.update(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
+        digest.update(json.dumps(tokenizer("A test, 12 words.")["input_ids"]).encode())
     return digest.hexdigest()[:32]
 
 
@@ -101,7 +106,13 @@ def _loading(name: str) -> Iterator[None]:
     except (InputError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the Hub, safetensors and JSON each raise types of their own
+        if isinstance(error.__cause__ or error, GatedRepoError):
+            raise InputError(
+                f"--large-model: {name} is gated. Accept its terms on its page of the Hub, then "
+                "log in with `hf auth login` or set HF_TOKEN"
+            ) from None
         what = "the folder" if Path(name).is_dir() else "no folder has that name; from the Hub,"
         raise InputError(
             f"--large-model: {what} {name} does not load: {first_line(error)}"
+            + suggestion(name.lower(), MODELS) * ("/" not in name)
         ) from None

@@ -23,7 +23,7 @@ class Sizes:
 def split(sizes: Sizes, probes: int, hardware: Hardware) -> tuple[list[slice], list[slice]]:
     """Groups of examples and parts of the probes; each pair of them is one pass."""
     workers = hardware.workers
-    groups = _fitting(sizes.whole, hardware.budget)
+    groups = fitting(sizes.whole, hardware.budget)
     # The workers divide the examples if the probes share a trunk, which is then divided too.
     shared = sizes.probed != sizes.whole
     while True:
@@ -43,7 +43,7 @@ def _balanced(passes: int, workers: int) -> bool:
     return passes >= 0.9 * workers * -(-passes // workers)
 
 
-def _fitting(sizes: Sequence[int], budget: int) -> list[slice]:
+def fitting(sizes: Sequence[int], budget: int) -> list[slice]:
     """Even groups within the budget. An example that is over it alone stands alone."""
     count = -(-sum(sizes) // budget)
     while count < len(sizes):

@@ -1,12 +1,14 @@
 """The weights as one pass sees them: moved by local steps, then probed. Nothing is written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from zo_fed.engine.weights import Weights
-from zo_fed.zo.directions import Terms
+from zo_fed.zo.addresses import Keys
+from zo_fed.zo.directions import Directions, Terms
+from zo_fed.zo.estimators import Array
 from zo_fed.zo.update import Combination
 
 
@@ -42,3 +44,25 @@ class Overlay:
         if (probes := self.probing(name)) is None:
             return base.float()[None]
         return probes.each(name, rows).add_(base)
+
+
+@dataclass(frozen=True)
+class Probes:
+    """The points w + `moved` + `lengths[i]` z(`keys[i]`)."""
+
+    directions: Directions
+    keys: Keys
+    lengths: Array
+    moved: Combination | None = None
+    # The tokens that the loss does not read stay at w + `moved`.
+    reads_only: bool = False
+
+    def start(self, weights: Weights) -> Overlay:
+        """At w + `moved`."""
+        if (change := self.moved) is None:
+            return Overlay(weights)
+        return Overlay(weights, (change, self.directions.terms(change.keys, change.coefficients)))
+
+    def onto(self, start: Overlay, part: slice) -> Overlay:
+        """At some of the points, from that start."""
+        return replace(start, probes=self.directions.terms(self.keys[part], self.lengths[part]))

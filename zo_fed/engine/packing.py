@@ -7,6 +7,7 @@ a few whole examples.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ class Pack:
     slots: Tensor  # [tokens]: a slot that holds the token, counted through all lanes
     reads: Tensor  # [examples * reads]: the tokens at which the loss reads logits
     targets: Tensor  # [examples, reads]; -1 where an example has fewer reads
+    counted: Tensor  # which of `reads` have a target
     answers: Tensor | None  # the tokens whose logits it reads; None for all
     contexts: Tensor  # [examples, length]: the tokens before an example's first read, then -1
 
@@ -78,6 +80,7 @@ def pack(
         slots,
         tensor(reads).flatten(),
         tensor(targets),
+        tensor([at for at, target in enumerate(chain(*targets)) if target >= 0]),
         None if answers is None else tensor(answers),
         tensor(contexts),
     )

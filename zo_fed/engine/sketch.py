@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from zo_fed.engine.kernels import linear
-from zo_fed.zo.addresses import keys
+from zo_fed.zo.addresses import uniform
 
 # A larger model is read in turns, every n-th row of each matrix in a round. That finds a wrong
 # update at once and a single wrong weight within n rounds, and costs milliseconds.
@@ -32,6 +31,5 @@ def sketch(matrices: Sequence[Tensor], round: int, size: int) -> list[float]:
 @cache
 def _noise(length: int, count: int, device: torch.device) -> Tensor:
     """`[count, length]`, uniform with variance 1. With signs alone, equal errors could cancel."""
-    bits = keys(length * count, "sketch", length) >> np.uint64(40)
-    values = (bits.astype(np.float32) / 2**23 - 1) * 3**0.5
+    values = uniform(length * count, "sketch", length) * 3**0.5
     return torch.from_numpy(values).view(count, length).to(device)

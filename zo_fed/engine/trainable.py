@@ -1,22 +1,29 @@
 """Which tensors are trained, and how large a direction is in each."""
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from zo_fed.engine.architectures import KEY_VALUE_PRODUCTS, blocks_of
 from zo_fed.errors import InputError
 
 
-def matching(model: PreTrainedModel, patterns: str) -> dict[str, Tensor]:
+def matching(
+    model: nn.Module, patterns: str | None, among: Callable[[str], bool] | None = None
+) -> dict[str, Tensor]:
     """The tensors that comma-separated patterns choose, in order; `!` takes some out again.
 
     A pattern matches whole parts of a name: `layers.1` is not found in `layers.10.fc1.weight`.
     """
     # A tied tensor answers to each of its names.
-    names = dict(model.named_parameters(remove_duplicate=False))
+    free = {tensor for name, tensor in model.named_parameters() if not among or among(name)}
+    names = {n: t for n, t in model.named_parameters(remove_duplicate=False) if t in free}
+    if not names:
+        raise InputError("the model has no parameter that requires a gradient")
+    patterns = "*" if patterns is None else patterns
     listed = [pattern.strip() for pattern in patterns.split(",") if pattern.strip()]
     chosen = set(names.values()) if listed and listed[0].startswith("!") else set()
     for pattern in listed:
@@ -48,6 +55,7 @@ def relative_scales(tensors: dict[str, Tensor]) -> dict[str, float]:
     norms = {
         name: torch.linalg.vector_norm(t.cpu(), dtype=torch.float64) for name, t in tensors.items()
     }
-    return {
-        name: norms[name].item() / (t.numel() * len(tensors)) ** 0.5 for name, t in tensors.items()
-    }
+    sizes = {name: norms[name].item() / t.numel() ** 0.5 for name, t in tensors.items()}
+    # A tensor of zeros, such as a new bias, would never move. It takes the smallest of the others'.
+    least = min(filter(None, sizes.values()), default=1.0)
+    return {name: (size or least) / len(tensors) ** 0.5 for name, size in sizes.items()}

@@ -8,14 +8,15 @@ from typing import Literal
 import torch
 from safetensors import SafetensorError
 
-from zo_fed.config.options import Dtype, Local, Spec
+from zo_fed.config.options import Local, Spec
 from zo_fed.engine.hardware import choose_hardware
 from zo_fed.errors import InputError, RunError, first_line
 from zo_fed.federation.evaluator import score
 from zo_fed.federation.folder import recorded_data_dir
 from zo_fed.federation.ledger import Ledger, Line, score_line
 from zo_fed.federation.replica import Replica
-from zo_fed.tasks.batches import validation_batches
+from zo_fed.report.progress import headline
+from zo_fed.tasks.splits import validation_batches
 
 Round = int | Literal["best"] | None  # None is the last
 
@@ -23,7 +24,7 @@ Round = int | Literal["best"] | None  # None is the last
 def replay(run: Path, round: Round, changes: Spec, local: Local) -> Replica:
     """The replica of a round. `changes` may set options that leave the weights as they are."""
     with Ledger(run) as ledger:
-        spec = ledger.spec().model_copy(update=changes.given())
+        spec = _changed(ledger.spec(), changes)
         through = _find(ledger, round)
         replica = Replica(spec, choose_hardware(spec.model_dtype, local))
         if replica.fingerprint != spec.fingerprint:
@@ -37,24 +38,28 @@ def replay(run: Path, round: Round, changes: Spec, local: Local) -> Replica:
 
 def score_checkpoint(run: Path, round: Round, changes: Spec, local: Local) -> Line:
     replica = replay(run, round, changes, local)
-    with Ledger(run) as ledger:
-        same_task = ledger.spec().dataset == replica.spec.dataset
-    folder = local.data_dir or (recorded_data_dir(run) if same_task else None)
-    batches = validation_batches(replica.spec, folder, replica.tokenizer)
+    folder = local.data_dir or recorded_data_dir(run, replica.spec.dataset)
+    batches = list(validation_batches(replica.spec, folder, replica.learner.tokenizer))
     return score_line(replica.round, score(replica, batches))
 
 
-def export_checkpoint(run: Path, out: Path, round: Round, changes: Spec, local: Local) -> int:
-    """Write a folder that `from_pretrained` loads, whole or not at all. Returns its round."""
+def finished_replica(run: Path, round: Round, changes: Spec, local: Local) -> Replica:
+    """For its model to be taken away, whatever precision the run computed in."""
+    return replay(run, round, Spec(**{**changes.given(), "model_dtype": "float32"}), local)
+
+
+def export_checkpoint(
+    run: Path, out: Path, round: Round, changes: Spec, local: Local, *, merge: bool = False
+) -> int:
+    """Write a folder that `from_pretrained` loads. A file appears in it only when all are whole."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already exists; export to a new or empty folder")
-    dtype: Dtype = changes.model_dtype  # float32 unless given, whatever the run computed in
-    replica = replay(run, round, Spec(**{**changes.given(), "model_dtype": "float32"}), local)
+    replica = finished_replica(run, round, changes, local)
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial:
-            replica.model.to(getattr(torch, dtype)).save_pretrained(partial)
-            replica.tokenizer.save_pretrained(partial)
+            # float32 unless given
+            replica.learner.save(Path(partial), getattr(torch, changes.model_dtype), merge)
             for file in Path(partial).iterdir():
                 shutil.move(file, out)
     except (OSError, SafetensorError) as error:
@@ -62,11 +67,22 @@ def export_checkpoint(run: Path, out: Path, round: Round, changes: Spec, local: 
     return replica.round
 
 
+def _changed(spec: Spec, changes: Spec) -> Spec:
+    """Another task comes with its own prompt and length."""
+    options, given = spec.given(), changes.given()
+    if given.get("dataset", spec.dataset) != spec.dataset:
+        for name in ("prompt", "answers", "label_column", "max_length"):
+            options.pop(name, None)
+    return Spec(**options | given).resolved()
+
+
 def _find(ledger: Ledger, round: Round) -> int:
     if round == "best":
         if not (scores := list(ledger.scores())):
             raise InputError("--round=best needs evaluations, and this run has none")
-        return int(max(scores, key=lambda line: (line["accuracy"], -line["loss"]))["round"])
+        return int(
+            max(scores, key=lambda line: (line.get(headline(line), 0), -line["loss"]))["round"]
+        )
     if round is not None and round > ledger.rounds:
         raise InputError(f"--round={round}, but the run has {ledger.rounds} rounds")
     return ledger.rounds if round is None else round

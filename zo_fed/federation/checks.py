@@ -2,18 +2,21 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
 from zo_fed.config.options import Spec
+from zo_fed.config.templates import MOST_LABELS
 from zo_fed.errors import RunError
 from zo_fed.protocol import SKETCH_SIZE, Goodbye, Instruction, Measurement, Reply, Up
 from zo_fed.zo.methods import METHODS
 
 # Of a message to the master, beyond its scalars.
 _MOST_OTHER_BYTES = 2**15
+_METRIC = re.compile("(?!(event|round|loss|examples|cut|forward_passes)$)[a-z][a-z0-9_]{0,39}")
 
 
 class Refusal(Exception):
@@ -34,7 +37,9 @@ def _report_sizes(spec: Spec) -> list[int]:
 
 
 def check_size(spec: Spec, message: Up, places: int) -> None:
-    limit = _MOST_OTHER_BYTES + places * sum(4 * size + 32 for size in _report_sizes(spec))
+    limit = _MOST_OTHER_BYTES + places * (
+        5 * MOST_LABELS + sum(4 * size + 32 for size in _report_sizes(spec))
+    )
     if message.ByteSize() > limit:
         raise Refusal(f"its message of {message.ByteSize():,} bytes is over the limit of {limit:,}")
 
@@ -53,6 +58,8 @@ def check_reply(spec: Spec, asked: Instruction, reply: Reply) -> None:
         raise Refusal(f"it answered for round {reply.base_round}, not {asked.base_round}")
     if reply.HasField("score") != (asked.kind == Instruction.SCORE):
         raise Refusal("its reply is of the wrong kind")
+    if any(not _METRIC.fullmatch(name) for name in reply.score.metrics):
+        raise Refusal("its metrics have names that cannot be stored")
     if [measurement.place for measurement in reply.measurements] != asked.places:
         raise Refusal("it answered for other places than it was asked for")
     sizes = [1] if asked.kind == Instruction.CALIBRATE else _report_sizes(spec)

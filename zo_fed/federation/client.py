@@ -1,14 +1,17 @@
 """A client's part in a round: local steps on scratch state, reported as a few scalars."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 
 import numpy as np
 
-from zo_fed.engine.forward import Probes
+from zo_fed.engine.overlay import Probes
 from zo_fed.federation.replica import Replica
 from zo_fed.protocol import Instruction, Measurement, Step
-from zo_fed.tasks.batches import Batch, Shares
+from zo_fed.tasks.batches import Batch, Pairs
+from zo_fed.tasks.shares import Shares
 from zo_fed.zo import addresses, rge
 from zo_fed.zo.addresses import Keys
 from zo_fed.zo.estimators import ESTIMATORS, Array
@@ -35,15 +38,20 @@ def _local_steps(
         keys = addresses.direction_keys(spec.seed, round, step, spec.num_pert)
         batches = [shares.batch(round, place, step) for place in places]
         estimates = _estimate(replica, batches, keys, trajectory)
-        for measurement, (losses, slopes, passes) in zip(measurements, estimates, strict=True):
+        for measurement, batch, (losses, slopes, passes) in zip(
+            measurements, batches, estimates, strict=True
+        ):
             if not np.isfinite(slopes).all():  # for the master to refuse
                 losses, slopes = np.full_like(losses, np.inf), np.zeros_like(slopes)
             report = method.report(losses, slopes)
             measurement.steps.append(Step(slopes=report))
             measurement.loss += losses.mean() / spec.local_update_steps
             measurement.forward_passes += passes
+            measurement.cut += batch.cut
         if step + 1 < spec.local_update_steps:
-            trajectory = trajectory.step(keys, method.aggregate(report[None]), instruction.lr)
+            trajectory = trajectory.step(
+                keys, method.aggregate(report[None], np.ones(1)), instruction.lr
+            )
     return measurements
 
 
@@ -57,21 +65,21 @@ def _curvature(replica: Replica, shares: Shares, place: int) -> Measurement:
 
 
 def _estimate(
-    replica: Replica, batches: Sequence[Batch], keys: Keys, trajectory: Trajectory
+    replica: Replica, batches: Sequence[Batch | Pairs], keys: Keys, trajectory: Trajectory
 ) -> list[tuple[Array, Array, float]]:
     """For each batch: losses `[examples]`, slopes `[directions, examples]`, and their cost."""
-    together = Batch([e for batch in batches for e in batch.examples], batches[0].answers)
+    together = reduce(operator.add, batches)
     moved = trajectory.change if len(trajectory.keys) else None
     passes = np.zeros(len(batches))
 
     def losses_at(keys: Keys, lengths: Array) -> Array:
         probes = Probes(replica.directions, keys, lengths, moved, replica.method.reads_only)
-        passes[:] += [replica.engine.passes(batch, probes) for batch in batches]
-        return replica.engine.losses(together, probes)
+        passes[:] += [replica.learner.passes(batch, probes) for batch in batches]
+        return replica.learner.losses(together, probes)
 
     with np.errstate(invalid="ignore"):
         losses, slopes = ESTIMATORS[replica.spec.grad_estimate_method](
             losses_at, keys, replica.spec.mu
         )
-    cuts = list(accumulate(len(batch.examples) for batch in batches[:-1]))
+    cuts = list(accumulate(len(batch) for batch in batches[:-1]))
     return list(zip(np.split(losses, cuts), np.split(slopes, cuts, axis=1), passes, strict=True))

@@ -84,7 +84,7 @@ class Evaluation:
                     return reply.score
 
     def _record(self, round: int, score: Score) -> None:
-        if not math.isfinite(score.loss + score.accuracy):
+        if not math.isfinite(score.loss + sum(score.metrics.values())):
             log.warning("Refused the score of round %d: it is not finite", round)
             return
         line = score_line(round, score)

@@ -1,15 +1,14 @@
 """The evaluator's part: score a replica on the validation examples."""
 
-from collections.abc import Iterable
-
-import numpy as np
+from collections.abc import Sequence
 
 from zo_fed.federation.replica import Replica
 from zo_fed.protocol import Score
-from zo_fed.tasks.batches import Batch
+from zo_fed.tasks.batches import Batch, Pairs
 
 
-def score(replica: Replica, batches: Iterable[Batch]) -> Score:
+def score(replica: Replica, batches: Sequence[Batch | Pairs]) -> Score:
     """Means over examples, not over batches."""
-    losses, right = np.concatenate([replica.engine.score(batch) for batch in batches], axis=1)
-    return Score(loss=losses.mean(), accuracy=right.mean(), examples=len(losses))
+    losses, metrics = replica.learner.score(batches)
+    cut = sum(batch.cut for batch in batches)
+    return Score(loss=losses.mean(), metrics=metrics, examples=len(losses), cut=cut)

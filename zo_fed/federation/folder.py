@@ -17,17 +17,21 @@ from zo_fed.errors import InputError, StorageError
 from zo_fed.federation.ledger import FILE_NAME, TOTALS, Ledger, Line
 from zo_fed.protocol import Entry
 
-CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+CONFIG, METRICS, SUMMARY, SPLIT = "config.yaml", "metrics.jsonl", "summary.json", "split.json"
 _LOCK, _ADDRESS = ".lock", ".address"
 
 
 class RunFolder:
-    def __init__(self, path: Path, ledger: Ledger, given: Spec, local: Local) -> None:
+    def __init__(
+        self, path: Path, ledger: Ledger, given: Spec, local: Local, separate: bool
+    ) -> None:
         self.path, self.ledger = path, ledger
         # Until it has an entry, a folder is free for any run: a start that failed leaves no mark.
-        self.spec = self._resumed(given) if ledger.rounds else given.resolved()
+        self.spec = self._resumed(given) if ledger.rounds else given.resolved(separate=separate)
         local.check(self.spec)
-        data_dir = local.data_dir or (recorded_data_dir(path) if ledger.rounds else None)
+        data_dir = local.data_dir or (
+            recorded_data_dir(path, self.spec.dataset) if ledger.rounds else None
+        )
         self.local = local.model_copy(update={"output_dir": path, "data_dir": data_dir})
         # Lines are only ever appended, each after its commit, so a file of this size is whole.
         metrics = path / METRICS
@@ -36,7 +40,7 @@ class RunFolder:
     def publish(self, local: Local) -> None:
         """Leave word of how to reach the master, for as long as it holds the folder."""
         reach = {"rpc_master_addr", "rpc_master_port", "insecure", "credentials"}
-        self._replace(_ADDRESS, [local.model_dump_json(include=reach).encode()])
+        self.replace(_ADDRESS, [local.model_dump_json(include=reach).encode()])
 
     def begin(self, fingerprint: str) -> None:
         """Record the spec, now that a participant has shown that it can run it."""
@@ -53,7 +57,7 @@ class RunFolder:
         self.ledger.set_spec(self.spec)
         data = self.local.model_dump(mode="json", include={"data_dir"}, exclude_none=True)
         text = as_yaml(self.spec.model_dump(mode="json", exclude_none=True) | data)
-        self._replace(CONFIG, [text.encode()])
+        self.replace(CONFIG, [text.encode()])
 
     def add_round(self, entry: Entry, line: Line) -> None:
         self.ledger.append(entry, line)
@@ -72,12 +76,13 @@ class RunFolder:
         rounds = self.ledger.rounds
         final = self.ledger.score_line(rounds)
         summary = {"rounds": rounds, **self.totals(rounds), "final_eval": final}
+        summary["cut"] = self.ledger.round_line(rounds).get("cut", 0)
         self._rewrite_metrics()
-        self._replace(SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
+        self.replace(SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
         return summary
 
     def _resumed(self, given: Spec) -> Spec:
-        stored, changes = self.ledger.spec(), given.given()
+        stored, changes = self.ledger.spec().resolved(), given.given()
         if conflict := stored.conflict(changes, free=("iterations",)):
             raise InputError(f"{self.path} holds another run: {conflict}")
         spec = stored.model_copy(update=changes)
@@ -89,13 +94,13 @@ class RunFolder:
         return spec
 
     def _rewrite_metrics(self) -> None:
-        self._replace(METRICS, self.ledger.lines())
+        self.replace(METRICS, self.ledger.lines())
 
     def _add_line(self, line: Line) -> None:
         with _writing(self.path / METRICS, "ab") as file:
             file.write(f"{json.dumps(line)}\n".encode())
 
-    def _replace(self, name: str, content: Iterable[bytes]) -> None:
+    def replace(self, name: str, content: Iterable[bytes]) -> None:
         partial = self.path / f".{name.lstrip('.')}.partial"
         try:
             with _writing(partial, "wb") as file:
@@ -106,14 +111,14 @@ class RunFolder:
 
 
 @contextmanager
-def open_run(given: Spec, local: Local) -> Iterator[RunFolder]:
+def open_run(given: Spec, local: Local, *, separate: bool = False) -> Iterator[RunFolder]:
     """Create or resume the run folder, for this master alone."""
     if local.output_dir is None or not (local.output_dir / FILE_NAME).exists():
         local.check(given.resolved())  # refuses bad options before anything is created
     try:
         path = local.output_dir or _new_folder()
         if not (path / FILE_NAME).exists():
-            for name in (CONFIG, METRICS, SUMMARY):
+            for name in (CONFIG, METRICS, SUMMARY, SPLIT):
                 if (path / name).exists():
                     raise InputError(f"--output-dir: {path} is not a run, yet has a {name}")
         path.mkdir(0o700, parents=True, exist_ok=True)
@@ -126,7 +131,7 @@ def open_run(given: Spec, local: Local) -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"--output-dir: cannot write {error.filename}: {error.strerror}") from None
     with lock, Ledger(path, create=True) as ledger:
-        yield RunFolder(path, ledger, given, local)
+        yield RunFolder(path, ledger, given, local, separate)
 
 
 def live_address(path: Path) -> dict[str, Any] | None:
@@ -143,10 +148,11 @@ def live_address(path: Path) -> dict[str, Any] | None:
     return None
 
 
-def recorded_data_dir(path: Path) -> Path | None:
-    """Where the run in a folder read its data, unless that was the Hub."""
-    found = read_file(path / CONFIG).get("data_dir") if (path / CONFIG).exists() else None
-    return Path(found) if found else None
+def recorded_data_dir(path: Path, dataset: str) -> Path | None:
+    """Where the run in a folder read this task's data, unless that was the Hub."""
+    recorded = read_file(path / CONFIG) if (path / CONFIG).exists() else {}
+    found = recorded.get("data_dir")
+    return Path(found) if found and recorded.get("dataset") == dataset else None
 
 
 def _new_folder() -> Path:

@@ -44,8 +44,12 @@ _OF_A_ROUND, _OF_A_SCORE = ("loss", *TOTALS), ("loss",)
 
 
 def score_line(round: int, score: Score) -> Line:
-    figures = {"loss": score.loss, "accuracy": score.accuracy, "examples": score.examples}
-    return {"event": "eval", "round": round, **figures}
+    figures = {
+        "loss": score.loss,
+        **dict(sorted(score.metrics.items())),
+        "examples": score.examples,
+    }
+    return {"event": "eval", "round": round, **figures, **({"cut": score.cut} if score.cut else {})}
 
 
 class Ledger:

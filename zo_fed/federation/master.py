@@ -33,6 +33,7 @@ class Master:
         self._evaluation = Evaluation(folder, self.roster, progress)
         self._method, self._watch = METHODS[folder.spec.method], DivergenceWatch(folder.ledger)
         self._passes = folder.totals(self._ledger.rounds)["forward_passes"]
+        self._cut = self._ledger.round_line(self._ledger.rounds).get("cut", 0)
         self._agreed: list[float] = []  # the sketch of the weights that were last measured
         self.needs_clients = self._ledger.rounds < self._spec.iterations
         self.needs_evaluator = self._evaluation.unfinished
@@ -62,6 +63,7 @@ class Master:
             measurements = await self._collect(Instruction(base_round=round - 1, lr=lr))
             entry = Entry(round=round, lr=lr, steps=self._aggregate(measurements))
             line = self._line(round, measurements, start, origin)
+            self.roster.holdings.record()
             self.folder.add_round(entry, line)
             self.roster.announce()
             self._evaluation.announce()
@@ -102,6 +104,7 @@ class Master:
             round = instruction.base_round + 1
             raise self._watch.error(f"every client's loss in round {round} is not finite")
         self._passes += sum(measurement.forward_passes for measurement in measurements)
+        self._cut += sum(measurement.cut for measurement in measurements)
         self._agreed = list(collection.sketch)
         return measurements
 
@@ -124,7 +127,8 @@ class Master:
     def _aggregate(self, measurements: list[Measurement]) -> list[Step]:
         steps = zip(*(measurement.steps for measurement in measurements), strict=True)
         reports = (np.array([list(own.slopes) for own in step]) for step in steps)
-        return [Step(slopes=self._method.aggregate(step).tolist()) for step in reports]
+        weights = np.array(self.roster.holdings.weights([m.place for m in measurements]))
+        return [Step(slopes=self._method.aggregate(step, weights).tolist()) for step in reports]
 
     def _line(self, number: int, measured: list[Measurement], start: float, origin: float) -> Line:
         now = time.perf_counter()
@@ -139,6 +143,8 @@ class Master:
             "bytes_up": self.roster.traffic.up,
             "bytes_down": self.roster.traffic.down,
         }
+        if self._cut:
+            line["cut"] = self._cut
         if self._evaluation.is_checkpoint(number - 1) and np.isfinite(self._agreed).all():
             line["base_sketch"] = self._agreed  # for an evaluator that comes to it later
         return line

@@ -78,15 +78,16 @@ class Participant:
         self._spec = spec
 
         if self.worker is None:
-            log.info("Loading %s", printable(spec.large_model))
+            log.info("Loading the model and the data")
             from zo_fed.federation.worker import Worker
 
             sharing = spec.num_sample_clients if self.shares_cores else 1
             self.worker = Worker(
                 spec, self.local, welcome.place, sharing, measures=self.measures, scores=self.scores
             )
-        fingerprint, round = self.worker.replica.fingerprint, self.worker.replica.round
-        return Ready(fingerprint=fingerprint, round=round, checksum=self._checksum, rebuilt=rebuilt)
+        ready = self.worker.ready(self.places)
+        ready.checksum, ready.rebuilt = self._checksum, rebuilt
+        return ready
 
     def _follow(self, instruction: Instruction) -> Reply:
         if self.worker is None:

@@ -1,21 +1,27 @@
 """A replica: the base model, with the ledger's entries applied to it."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from zo_fed.config.options import Spec
 from zo_fed.engine import trainable
-from zo_fed.engine.architectures import longest_prompt
-from zo_fed.engine.forward import Engine
 from zo_fed.engine.hardware import Hardware, explaining_memory
-from zo_fed.engine.loading import fingerprint, load_model, load_tokenizer
+from zo_fed.engine.language import LanguageLearner
+from zo_fed.engine.modules import ModuleLearner
+from zo_fed.engine.overlay import Probes
 from zo_fed.engine.weights import Weights
-from zo_fed.errors import InputError
 from zo_fed.protocol import Entry
+from zo_fed.tasks.custom import task_of
+from zo_fed.tasks.task import ModuleTask
 from zo_fed.zo.addresses import direction_keys
 from zo_fed.zo.directions import Directions
+from zo_fed.zo.estimators import Array
 from zo_fed.zo.methods import METHODS
 from zo_fed.zo.update import Trajectory
 
@@ -24,27 +30,38 @@ _MOST_FOLDED = 2**14
 _TOO_LARGE = "the model does not fit; on a GPU, try half precision with --offload, or --device=cpu"
 
 
+class Learner(Protocol):
+    """A model with its task. Its batches are of its task's kind."""
+
+    fingerprint: str
+    weights: Weights
+
+    @property
+    def model(self) -> nn.Module: ...
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None: ...
+    def trainable(self) -> dict[str, Tensor]: ...
+    def losses(self, batch: Any, probes: Probes) -> Array: ...
+    def passes(self, batch: Any, probes: Probes) -> float: ...
+    def score(self, batches: Iterable[Any]) -> tuple[Array, dict[str, float]]: ...
+    def finished(self, dtype: torch.dtype, merge: bool) -> Any: ...
+    def save(self, folder: Path, dtype: torch.dtype, merge: bool) -> None: ...
+
+
+def _learner(spec: Spec, hardware: Hardware) -> Learner:
+    if isinstance(task := task_of(spec), ModuleTask):
+        return ModuleLearner(task, spec, hardware)
+    return LanguageLearner(task, spec, hardware)
+
+
 class Replica:
     def __init__(self, spec: Spec, hardware: Hardware) -> None:
         self.spec, self.round = spec, 0
         self._hardware = hardware
         with explaining_memory(_TOO_LARGE):
-            self.model = load_model(spec.large_model, hardware.home)
-            self.weights = Weights(self.model, hardware)
-        self.tokenizer = load_tokenizer(spec.large_model)
-        self.fingerprint = fingerprint(self.model, self.tokenizer)
-        if spec.max_length > (limit := longest_prompt(self.model.config)):
-            raise InputError(
-                f"--max-length={spec.max_length} is over the model's {limit} positions"
-            )
-
-        self.method = METHODS[spec.method]
-        if self.method.upper_matrices and spec.trainable is None:
-            tensors = trainable.upper_matrices(self.model)
-        else:
-            tensors = trainable.matching(
-                self.model, "*" if spec.trainable is None else spec.trainable
-            )
+            self.learner = _learner(spec, hardware)
+        self.weights, self.fingerprint = self.learner.weights, self.learner.fingerprint
+        self.method, tensors = METHODS[spec.method], self.learner.trainable()
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         scales = trainable.relative_scales(tensors) if self.method.relative else {}
         on = {
@@ -54,11 +71,6 @@ class Replica:
         self.directions, self._home_directions = on[hardware.device], on[hardware.home]
         self.trained = [self.weights.exact[name] for name in sorted(tensors)]
         self._unwritten = self.at_rest()
-
-    @cached_property
-    def engine(self) -> Engine:
-        """Once this exists, `model` runs through it alone."""
-        return Engine(self.model, self.weights, self._hardware)
 
     def at_rest(self) -> Trajectory:
         return Trajectory(self.spec.momentum, self.spec.weight_decay)

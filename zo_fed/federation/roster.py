@@ -13,6 +13,7 @@ from zo_fed.config.options import FINGERPRINT
 from zo_fed.federation.agreement import odd_ones
 from zo_fed.federation.checks import Refusal, check_options, check_reply, check_size
 from zo_fed.federation.folder import RunFolder
+from zo_fed.federation.holdings import Holdings
 from zo_fed.federation.peer import Identity, Peer, Stage, Traffic
 from zo_fed.protocol import Down, Goodbye, Hello, Ready, Up, Welcome
 from zo_fed.report.progress import name_clients
@@ -36,7 +37,7 @@ class Roster:
         self.seated: dict[int, Peer] = {}
         # The clients' places whose replicas have caught up.
         self.present: set[int] = set()
-        self._folder = folder
+        self.holdings, self._folder = Holdings(folder), folder
         self._peers: set[Peer] = set()
         self._joins: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_JOINS))
         self._begun = False
@@ -204,6 +205,7 @@ class Roster:
             )
         if ready.round and ready.checksum != ledger.checksum(ready.round):
             raise Refusal(f"its round {ready.round} is not this ledger's", Goodbye.REBUILD)
+        self.holdings.admit(peer.places, ready)
         if not self._begun:
             self._folder.begin(ready.fingerprint)
             self._begun = True

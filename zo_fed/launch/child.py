@@ -10,6 +10,7 @@ import sys
 import threading
 
 from zo_fed.config.options import Local, Spec
+from zo_fed.config.plugins import load_plugins
 from zo_fed.errors import RunError, first_line
 from zo_fed.launch.participant import join
 from zo_fed.report.logs import logging_to
@@ -23,6 +24,7 @@ def main() -> None:
     to_launcher.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
     with logging_to(to_launcher):
         try:
+            load_plugins(local.plugin)
             join(Spec(), local, evaluator=sys.argv[1] == "evaluator", launched=True)
         except RunError as error:
             logging.getLogger(__name__).error("%s", error)

@@ -21,7 +21,7 @@ async def serve(given: Spec, local: Local, command: Sequence[str], *, launching:
     if launching:  # a child that is refused or lost has its own message
         keep_off_screen(Roster.__module__)
     server = Server(local)
-    with open_master(given, local, command) as master:
+    with open_master(given, local, command, "launched" if launching else "separate") as master:
         log.info("Listening on %s", settings.target(local.rpc_master_addr, server.port))
         address = {
             "rpc_master_addr": settings.reachable(local.rpc_master_addr),

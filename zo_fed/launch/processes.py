@@ -21,7 +21,7 @@ async def supervise(master: Master, local: Local) -> None:
     places: list[int | None] = list(range(spec.num_clients if master.needs_clients else 0))
     places += [None] * master.needs_evaluator
     if places:
-        log.info("Starting %d processes, which load %s", len(places), spec.large_model)
+        log.info("Starting %d processes, which load the model and the data", len(places))
     said: set[str] = set()
 
     async def keep_running(place: int | None) -> None:

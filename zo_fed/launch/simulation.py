@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 
 from zo_fed.config.options import Local, Spec
 from zo_fed.federation.master import Master
@@ -11,10 +12,14 @@ from zo_fed.federation.race import race
 from zo_fed.launch.hosting import open_master
 
 
-def simulate(given: Spec, local: Local, command: Sequence[str]) -> None:
-    with open_master(given, local, command, lockstep=True) as master:
+def simulate(
+    given: Spec, local: Local, command: Sequence[str] | None, *, quiet: bool = False
+) -> Path:
+    """Returns the run folder."""
+    with open_master(given, local, command, "simulated", quiet=quiet) as master:
         if master.needs_clients or master.needs_evaluator:
             asyncio.run(race(_play_every_role(master), master.run()))
+    return master.folder.path
 
 
 async def _play_every_role(master: Master) -> None:

@@ -14,13 +14,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n zo_fed/protocol/federation.proto\x12\tzo_fed.v1\"u\n\x02Up\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.zo_fed.v1.HelloH\x00\x12!\n\x05ready\x18\x02 \x01(\x0b\x32\x10.zo_fed.v1.ReadyH\x00\x12!\n\x05reply\x18\x03 \x01(\x0b\x32\x10.zo_fed.v1.ReplyH\x00\x42\x06\n\x04kind\"\x8b\x01\n\x04\x44own\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.zo_fed.v1.WelcomeH\x00\x12-\n\x0binstruction\x18\x02 \x01(\x0b\x32\x16.zo_fed.v1.InstructionH\x00\x12%\n\x07goodbye\x18\x03 \x01(\x0b\x32\x12.zo_fed.v1.GoodbyeH\x00\x42\x06\n\x04kind\"\x98\x01\n\x05Hello\x12#\n\x04role\x18\x01 \x01(\x0e\x32\x15.zo_fed.v1.Hello.Role\x12\x0f\n\x07options\x18\x02 \x01(\t\x12\x16\n\x0cpinned_place\x18\x03 \x01(\rH\x00\x12\x16\n\x0c\x66ormer_place\x18\x04 \x01(\rH\x00\"!\n\x04Role\x12\n\n\x06\x43LIENT\x10\x00\x12\r\n\tEVALUATOR\x10\x01\x42\x06\n\x04wish\"&\n\x07Welcome\x12\x0c\n\x04spec\x18\x01 \x01(\t\x12\r\n\x05place\x18\x02 \x01(\r\"N\n\x05Ready\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\r\x12\x0f\n\x07rebuilt\x18\x04 \x01(\x08\"B\n\x05\x45ntry\x12\r\n\x05round\x18\x01 \x01(\r\x12\n\n\x02lr\x18\x02 \x01(\x01\x12\x1e\n\x05steps\x18\x03 \x03(\x0b\x32\x0f.zo_fed.v1.Step\"\x16\n\x04Step\x12\x0e\n\x06slopes\x18\x01 \x03(\x02\"\xd4\x01\n\x0bInstruction\x12)\n\x04kind\x18\x01 \x01(\x0e\x32\x1b.zo_fed.v1.Instruction.Kind\x12!\n\x07\x65ntries\x18\x05 \x03(\x0b\x32\x10.zo_fed.v1.Entry\x12\x12\n\nbase_round\x18\x02 \x01(\r\x12\x0e\n\x06places\x18\x03 \x03(\r\x12\n\n\x02lr\x18\x04 \x01(\x01\"G\n\x04Kind\x12\x0b\n\x07MEASURE\x10\x00\x12\t\n\x05SCORE\x10\x01\x12\r\n\tCALIBRATE\x10\x02\x12\n\n\x06\x46OLLOW\x10\x03\x12\x0c\n\x08\x43\x41TCH_UP\x10\x04\"z\n\x05Reply\x12\x12\n\nbase_round\x18\x01 \x01(\r\x12,\n\x0cmeasurements\x18\x02 \x03(\x0b\x32\x16.zo_fed.v1.Measurement\x12\x1f\n\x05score\x18\x03 \x01(\x0b\x32\x10.zo_fed.v1.Score\x12\x0e\n\x06sketch\x18\x04 \x03(\x02\"b\n\x0bMeasurement\x12\x1e\n\x05steps\x18\x01 \x03(\x0b\x32\x0f.zo_fed.v1.Step\x12\x0c\n\x04loss\x18\x02 \x01(\x02\x12\x16\n\x0e\x66orward_passes\x18\x03 \x01(\x02\x12\r\n\x05place\x18\x04 \x01(\r\"9\n\x05Score\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12\x10\n\x08\x61\x63\x63uracy\x18\x02 \x01(\x01\x12\x10\n\x08\x65xamples\x18\x03 \x01(\r\"\x99\x01\n\x07Goodbye\x12\'\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x18.zo_fed.v1.Goodbye.Cause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"U\n\x05\x43\x61use\x12\x0c\n\x08\x46INISHED\x10\x00\x12\x0b\n\x07REFUSED\x10\x01\x12\x0b\n\x07STOPPED\x10\x02\x12\t\n\x05LATER\x10\x03\x12\x0c\n\x08OCCUPIED\x10\x04\x12\x0b\n\x07REBUILD\x10\x05\"\x0f\n\rStatusRequest\"\xe9\x01\n\tRunStatus\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\niterations\x18\x02 \x01(\r\x12\x0f\n\x07\x63lients\x18\x03 \x01(\r\x12\x11\n\tevaluated\x18\x04 \x01(\x08\x12\x17\n\x0fseconds_a_round\x18\x05 \x01(\x01\x12\x0c\n\x04loss\x18\x06 \x01(\x01\x12\x0f\n\x07waiting\x18\x07 \x01(\t\x12(\n\x05seats\x18\x08 \x03(\x0b\x32\x19.zo_fed.v1.RunStatus.Seat\x1a\x33\n\x04Seat\x12\r\n\x05place\x18\x01 \x01(\r\x12\r\n\x05state\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r2r\n\nFederation\x12*\n\x04Join\x12\r.zo_fed.v1.Up\x1a\x0f.zo_fed.v1.Down(\x01\x30\x01\x12\x38\n\x06Status\x12\x18.zo_fed.v1.StatusRequest\x1a\x14.zo_fed.v1.RunStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n zo_fed/protocol/federation.proto\x12\tzo_fed.v1\"u\n\x02Up\x12!\n\x05hello\x18\x01 \x01(\x0b\x32\x10.zo_fed.v1.HelloH\x00\x12!\n\x05ready\x18\x02 \x01(\x0b\x32\x10.zo_fed.v1.ReadyH\x00\x12!\n\x05reply\x18\x03 \x01(\x0b\x32\x10.zo_fed.v1.ReplyH\x00\x42\x06\n\x04kind\"\x8b\x01\n\x04\x44own\x12%\n\x07welcome\x18\x01 \x01(\x0b\x32\x12.zo_fed.v1.WelcomeH\x00\x12-\n\x0binstruction\x18\x02 \x01(\x0b\x32\x16.zo_fed.v1.InstructionH\x00\x12%\n\x07goodbye\x18\x03 \x01(\x0b\x32\x12.zo_fed.v1.GoodbyeH\x00\x42\x06\n\x04kind\"\x98\x01\n\x05Hello\x12#\n\x04role\x18\x01 \x01(\x0e\x32\x15.zo_fed.v1.Hello.Role\x12\x0f\n\x07options\x18\x02 \x01(\t\x12\x16\n\x0cpinned_place\x18\x03 \x01(\rH\x00\x12\x16\n\x0c\x66ormer_place\x18\x04 \x01(\rH\x00\"!\n\x04Role\x12\n\n\x06\x43LIENT\x10\x00\x12\r\n\tEVALUATOR\x10\x01\x42\x06\n\x04wish\"&\n\x07Welcome\x12\x0c\n\x04spec\x18\x01 \x01(\t\x12\r\n\x05place\x18\x02 \x01(\r\"\x95\x01\n\x05Ready\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\r\x12\x0f\n\x07rebuilt\x18\x04 \x01(\x08\x12 \n\x06shares\x18\x05 \x03(\x0b\x32\x10.zo_fed.v1.Share\x12\x0e\n\x06labels\x18\x06 \x03(\t\x12\x13\n\x0b\x64\x61ta_digest\x18\x07 \x01(\r\"0\n\x05Share\x12\x10\n\x08\x65xamples\x18\x01 \x01(\r\x12\x15\n\rof_each_label\x18\x02 \x03(\r\"B\n\x05\x45ntry\x12\r\n\x05round\x18\x01 \x01(\r\x12\n\n\x02lr\x18\x02 \x01(\x01\x12\x1e\n\x05steps\x18\x03 \x03(\x0b\x32\x0f.zo_fed.v1.Step\"\x16\n\x04Step\x12\x0e\n\x06slopes\x18\x01 \x03(\x02\"\xd4\x01\n\x0bInstruction\x12)\n\x04kind\x18\x01 \x01(\x0e\x32\x1b.zo_fed.v1.Instruction.Kind\x12!\n\x07\x65ntries\x18\x05 \x03(\x0b\x32\x10.zo_fed.v1.Entry\x12\x12\n\nbase_round\x18\x02 \x01(\r\x12\x0e\n\x06places\x18\x03 \x03(\r\x12\n\n\x02lr\x18\x04 \x01(\x01\"G\n\x04Kind\x12\x0b\n\x07MEASURE\x10\x00\x12\t\n\x05SCORE\x10\x01\x12\r\n\tCALIBRATE\x10\x02\x12\n\n\x06\x46OLLOW\x10\x03\x12\x0c\n\x08\x43\x41TCH_UP\x10\x04\"z\n\x05Reply\x12\x12\n\nbase_round\x18\x01 \x01(\r\x12,\n\x0cmeasurements\x18\x02 \x03(\x0b\x32\x16.zo_fed.v1.Measurement\x12\x1f\n\x05score\x18\x03 \x01(\x0b\x32\x10.zo_fed.v1.Score\x12\x0e\n\x06sketch\x18\x04 \x03(\x02\"o\n\x0bMeasurement\x12\x1e\n\x05steps\x18\x01 \x03(\x0b\x32\x0f.zo_fed.v1.Step\x12\x0c\n\x04loss\x18\x02 \x01(\x02\x12\x16\n\x0e\x66orward_passes\x18\x03 \x01(\x02\x12\r\n\x05place\x18\x04 \x01(\r\x12\x0b\n\x03\x63ut\x18\x05 \x01(\r\"\x94\x01\n\x05Score\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12.\n\x07metrics\x18\x02 \x03(\x0b\x32\x1d.zo_fed.v1.Score.MetricsEntry\x12\x10\n\x08\x65xamples\x18\x03 \x01(\r\x12\x0b\n\x03\x63ut\x18\x04 \x01(\r\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x99\x01\n\x07Goodbye\x12\'\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x18.zo_fed.v1.Goodbye.Cause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"U\n\x05\x43\x61use\x12\x0c\n\x08\x46INISHED\x10\x00\x12\x0b\n\x07REFUSED\x10\x01\x12\x0b\n\x07STOPPED\x10\x02\x12\t\n\x05LATER\x10\x03\x12\x0c\n\x08OCCUPIED\x10\x04\x12\x0b\n\x07REBUILD\x10\x05\"\x0f\n\rStatusRequest\"\xe9\x01\n\tRunStatus\x12\r\n\x05round\x18\x01 \x01(\r\x12\x12\n\niterations\x18\x02 \x01(\r\x12\x0f\n\x07\x63lients\x18\x03 \x01(\r\x12\x11\n\tevaluated\x18\x04 \x01(\x08\x12\x17\n\x0fseconds_a_round\x18\x05 \x01(\x01\x12\x0c\n\x04loss\x18\x06 \x01(\x01\x12\x0f\n\x07waiting\x18\x07 \x01(\t\x12(\n\x05seats\x18\x08 \x03(\x0b\x32\x19.zo_fed.v1.RunStatus.Seat\x1a\x33\n\x04Seat\x12\r\n\x05place\x18\x01 \x01(\r\x12\r\n\x05state\x18\x02 \x01(\t\x12\r\n\x05round\x18\x03 \x01(\r2r\n\nFederation\x12*\n\x04Join\x12\r.zo_fed.v1.Up\x1a\x0f.zo_fed.v1.Down(\x01\x30\x01\x12\x38\n\x06Status\x12\x18.zo_fed.v1.StatusRequest\x1a\x14.zo_fed.v1.RunStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'zo_fed.protocol.federation_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_SCORE_METRICSENTRY']._options = None
+  _globals['_SCORE_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_UP']._serialized_start=47
   _globals['_UP']._serialized_end=164
   _globals['_DOWN']._serialized_start=167
@@ -31,32 +33,36 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_HELLO_ROLE']._serialized_end=453
   _globals['_WELCOME']._serialized_start=463
   _globals['_WELCOME']._serialized_end=501
-  _globals['_READY']._serialized_start=503
-  _globals['_READY']._serialized_end=581
-  _globals['_ENTRY']._serialized_start=583
-  _globals['_ENTRY']._serialized_end=649
-  _globals['_STEP']._serialized_start=651
-  _globals['_STEP']._serialized_end=673
-  _globals['_INSTRUCTION']._serialized_start=676
-  _globals['_INSTRUCTION']._serialized_end=888
-  _globals['_INSTRUCTION_KIND']._serialized_start=817
-  _globals['_INSTRUCTION_KIND']._serialized_end=888
-  _globals['_REPLY']._serialized_start=890
-  _globals['_REPLY']._serialized_end=1012
-  _globals['_MEASUREMENT']._serialized_start=1014
-  _globals['_MEASUREMENT']._serialized_end=1112
-  _globals['_SCORE']._serialized_start=1114
-  _globals['_SCORE']._serialized_end=1171
-  _globals['_GOODBYE']._serialized_start=1174
-  _globals['_GOODBYE']._serialized_end=1327
-  _globals['_GOODBYE_CAUSE']._serialized_start=1242
-  _globals['_GOODBYE_CAUSE']._serialized_end=1327
-  _globals['_STATUSREQUEST']._serialized_start=1329
-  _globals['_STATUSREQUEST']._serialized_end=1344
-  _globals['_RUNSTATUS']._serialized_start=1347
-  _globals['_RUNSTATUS']._serialized_end=1580
-  _globals['_RUNSTATUS_SEAT']._serialized_start=1529
-  _globals['_RUNSTATUS_SEAT']._serialized_end=1580
-  _globals['_FEDERATION']._serialized_start=1582
-  _globals['_FEDERATION']._serialized_end=1696
+  _globals['_READY']._serialized_start=504
+  _globals['_READY']._serialized_end=653
+  _globals['_SHARE']._serialized_start=655
+  _globals['_SHARE']._serialized_end=703
+  _globals['_ENTRY']._serialized_start=705
+  _globals['_ENTRY']._serialized_end=771
+  _globals['_STEP']._serialized_start=773
+  _globals['_STEP']._serialized_end=795
+  _globals['_INSTRUCTION']._serialized_start=798
+  _globals['_INSTRUCTION']._serialized_end=1010
+  _globals['_INSTRUCTION_KIND']._serialized_start=939
+  _globals['_INSTRUCTION_KIND']._serialized_end=1010
+  _globals['_REPLY']._serialized_start=1012
+  _globals['_REPLY']._serialized_end=1134
+  _globals['_MEASUREMENT']._serialized_start=1136
+  _globals['_MEASUREMENT']._serialized_end=1247
+  _globals['_SCORE']._serialized_start=1250
+  _globals['_SCORE']._serialized_end=1398
+  _globals['_SCORE_METRICSENTRY']._serialized_start=1352
+  _globals['_SCORE_METRICSENTRY']._serialized_end=1398
+  _globals['_GOODBYE']._serialized_start=1401
+  _globals['_GOODBYE']._serialized_end=1554
+  _globals['_GOODBYE_CAUSE']._serialized_start=1469
+  _globals['_GOODBYE_CAUSE']._serialized_end=1554
+  _globals['_STATUSREQUEST']._serialized_start=1556
+  _globals['_STATUSREQUEST']._serialized_end=1571
+  _globals['_RUNSTATUS']._serialized_start=1574
+  _globals['_RUNSTATUS']._serialized_end=1807
+  _globals['_RUNSTATUS_SEAT']._serialized_start=1756
+  _globals['_RUNSTATUS_SEAT']._serialized_end=1807
+  _globals['_FEDERATION']._serialized_start=1809
+  _globals['_FEDERATION']._serialized_end=1923
 # @@protoc_insertion_point(module_scope)

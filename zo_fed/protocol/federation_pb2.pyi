@@ -53,16 +53,30 @@ class Welcome(_message.Message):
     def __init__(self, spec: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("fingerprint", "round", "checksum", "rebuilt")
+    __slots__ = ("fingerprint", "round", "checksum", "rebuilt", "shares", "labels", "data_digest")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     REBUILT_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    DATA_DIGEST_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     round: int
     checksum: int
     rebuilt: bool
-    def __init__(self, fingerprint: _Optional[str] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ..., rebuilt: bool = ...) -> None: ...
+    shares: _containers.RepeatedCompositeFieldContainer[Share]
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    data_digest: int
+    def __init__(self, fingerprint: _Optional[str] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ..., rebuilt: bool = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., labels: _Optional[_Iterable[str]] = ..., data_digest: _Optional[int] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("examples", "of_each_label")
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    OF_EACH_LABEL_FIELD_NUMBER: _ClassVar[int]
+    examples: int
+    of_each_label: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, examples: _Optional[int] = ..., of_each_label: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Entry(_message.Message):
     __slots__ = ("round", "lr", "steps")
@@ -119,26 +133,37 @@ class Reply(_message.Message):
     def __init__(self, base_round: _Optional[int] = ..., measurements: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Measurement(_message.Message):
-    __slots__ = ("steps", "loss", "forward_passes", "place")
+    __slots__ = ("steps", "loss", "forward_passes", "place", "cut")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_PASSES_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     loss: float
     forward_passes: float
     place: int
-    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ..., place: _Optional[int] = ...) -> None: ...
+    cut: int
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ..., place: _Optional[int] = ..., cut: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("loss", "accuracy", "examples")
+    __slots__ = ("loss", "metrics", "examples", "cut")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     LOSS_FIELD_NUMBER: _ClassVar[int]
-    ACCURACY_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
     loss: float
-    accuracy: float
+    metrics: _containers.ScalarMap[str, float]
     examples: int
-    def __init__(self, loss: _Optional[float] = ..., accuracy: _Optional[float] = ..., examples: _Optional[int] = ...) -> None: ...
+    cut: int
+    def __init__(self, loss: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., examples: _Optional[int] = ..., cut: _Optional[int] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("cause", "reason")

@@ -31,8 +31,12 @@ class _File(logging.FileHandler):
             super().close()
 
 
+def screen() -> logging.Handler:
+    return _Screen(logging.INFO)
+
+
 def log_to_screen() -> None:
-    _PACKAGE.handlers = [_Screen(logging.INFO)]
+    _PACKAGE.handlers = [screen()]
 
 
 def keep_off_screen(logger: str) -> None:

@@ -13,10 +13,16 @@ from rich.console import Console
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5
+_NOT_METRICS = ("event", "round", "loss", "examples", "cut", "forward_passes")
+
+
+def headline(line: Mapping[str, Any]) -> str:
+    """The metric of an evaluation by which rounds are compared."""
+    return next((name for name in ("rouge_l", "f1") if name in line), "accuracy")
 
 
 class Progress:
-    def __init__(self, done: int, total: int) -> None:
+    def __init__(self, done: int, total: int, *, quiet: bool = False) -> None:
         self._total = total
         self._first: Mapping[str, Any] | None = None
         self._left = self._loss = self._accuracy = self.awaited = ""
@@ -28,7 +34,7 @@ class Progress:
             progress.TextColumn("{task.description}", markup=False),
             console=console,
             refresh_per_second=2,
-            disable=not console.is_terminal,
+            disable=quiet or not console.is_terminal,
         )
         self._task = self._bar.add_task("", completed=done, total=total)
 
@@ -69,8 +75,10 @@ class Progress:
         self._show(f"round {line['round']}/{self._total}  {self._figures()}" if due else None)
 
     def scored(self, line: Mapping[str, Any]) -> None:
-        self._accuracy = f"accuracy {line['accuracy']:.1%}"
-        self._show(f"eval of round {line['round']}  loss {line['loss']:.4f}  {self._accuracy}")
+        main = headline(line)
+        self._accuracy = f"{main} {line[main]:.1%}" if main in line else ""
+        metrics = "".join(f"  {name} {line[name]:.1%}" for name in line if name not in _NOT_METRICS)
+        self._show(f"eval of round {line['round']}  loss {line['loss']:.4f}{metrics}")
 
     def _figures(self) -> str:
         return "  ".join(filter(None, [self._loss, self._accuracy, self._left]))
@@ -94,10 +102,16 @@ def closing_words(
         f"Trained {summary['rounds']:,} rounds in {took}, "
         f"with {summary['forward_passes']:,} forward passes."
     ]
-    if before and (after := summary["final_eval"]):
+    if (after := summary["final_eval"]) and before:
+        main, changes = headline(after), []
+        if main in after:
+            changes.append(f"{main} {before[main]:.1%} before, {after[main]:.1%} after")
+        changes.append(f"loss {before['loss']:.4f} before, {after['loss']:.4f} after")
+        lines.append("; ".join(changes).capitalize() + ".")
+    if any(cut := (summary["cut"], (after or {}).get("cut", 0))):
         lines.append(
-            f"Accuracy {before['accuracy']:.1%} before, {after['accuracy']:.1%} after; "
-            f"loss {before['loss']:.4f} before, {after['loss']:.4f} after."
+            f"Cut the context of {cut[0]:,} examples in training batches and {cut[1]:,} in "
+            "validation, to fit --max-length or the model."
         )
     up, down = (filesize.decimal(summary[name]) for name in ("bytes_up", "bytes_down"))
     return "\n".join(

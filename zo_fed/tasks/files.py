@@ -1,101 +1,145 @@
-"""Read named columns from a table, as people save one: TSV, CSV, JSON, JSON Lines or Parquet."""
+"""Stream named columns from a table, as people save one: TSV, CSV, JSON, JSON Lines or Parquet."""
 
 import csv
-import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from zo_fed.errors import InputError, first_line
 
 # Each wanted column, with the names that it may have in a file, in order of preference.
 Columns = Mapping[str, Sequence[str]]
+# Where it stands, such as "train.tsv line 12", and its values by column.
+Row = tuple[str, dict[str, Any]]
 
 STEMS = {"train": ("train",), "validation": ("validation", "val", "dev")}
+SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".jsonl", ".parquet")
 # A title and notes may stand above the header, within this many lines.
 _HEADER_WITHIN = 20
-_QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"\t]|"")*"(?![^\t\r\n])')
+_LONGEST_CELL = 2**22
+_FIRST_ITEM, _NEXT_ITEM = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*")
+_QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"\t]++|"")*+"(?![^\t\r\n])')
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    where: str  # such as "train.tsv line 12"
-    values: list[Any]  # in the order of the wanted columns
+@dataclass(frozen=True)
+class Table:
+    """What to read. The first layout whose columns are all there is taken."""
+
+    layouts: Sequence[Columns]
+    # From one record of a nested file to its rows.
+    unnest: Callable[[dict[str, Any]], Iterable[dict[str, Any]]] = lambda record: [record]
+
+    def locate(self, header: Sequence[str], where: str) -> dict[str, int] | None:
+        header = [name.strip().lower() for name in header]
+        for columns in self.layouts:
+            found = {
+                column: next((name for name in map(str.lower, names) if name in header), None)
+                for column, names in columns.items()
+            }
+            if None not in found.values():
+                for name in found.values():
+                    if header.count(str(name)) > 1:
+                        raise InputError(f'{where}: two columns are named "{name}"')
+                return {column: header.index(str(name)) for column, name in found.items()}
+        return None
+
+    def __str__(self) -> str:
+        listed = (" and ".join("/".join(names) for names in each.values()) for each in self.layouts)
+        return "the columns " + ", or ".join(listed)
 
 
 def find_split(folder: Path, split: str) -> Path:
     if not folder.is_dir():
         raise InputError(f"--data-dir: {folder} is not a folder")
     for stem in STEMS[split]:
-        names = {stem + suffix for suffix in _READERS}
+        names = {stem + suffix for suffix in SUFFIXES}
         found = sorted(path for path in folder.iterdir() if path.name.lower() in names)
         if len(found) > 1:
             raise InputError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
         if found:
             return found[0]
     wanted = " or ".join(f"{stem}.*" for stem in STEMS[split])
-    raise InputError(f"--data-dir: {folder} has no {wanted} ({', '.join(_READERS)})")
+    advice = "; without one, pass --eval-iterations=0" * (split == "validation")
+    raise InputError(f"--data-dir: {folder} has no {wanted} ({', '.join(SUFFIXES)}){advice}")
 
 
-def read_rows(path: Path, columns: Columns) -> Iterator[Row]:
+def read_rows(path: Path, table: Table) -> Iterator[Row]:
     try:
-        yield from _READERS[path.suffix.lower()](path, columns)
+        if path.suffix.lower() == ".parquet":
+            yield from pick(_parquet(path), table)
+        elif path.suffix.lower() in (".json", ".jsonl"):
+            yield from pick(_json(path), table)
+        else:
+            yield from _delimited(path, table)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+    except UnicodeDecodeError:
+        with path.open(encoding="utf-8", errors="replace", newline="") as file:
+            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
         raise InputError(f"{path} line {line} is not UTF-8; save the file as UTF-8") from None
 
 
-def pick(records: Iterable[tuple[str, Any]], columns: Columns) -> Iterator[Row]:
+def pick(records: Iterable[tuple[str, Any]], table: Table) -> Iterator[Row]:
     """The wanted columns of records that are mappings, each given with where it stands."""
-    for where, record in records:
-        if not isinstance(record, dict):
-            raise InputError(f"{where}: expected an object with {_listed(columns)}")
-        if any(value not in (None, "") for value in record.values()):
-            if (places := _locate(list(record), columns, where)) is None:
-                raise InputError(f"{where}: expected {_listed(columns)}; found {list(record)}")
+    header: list[str] = []
+    places = None
+    for where, nested in records:
+        if not isinstance(nested, dict):
+            raise InputError(f"{where}: expected an object with {table}")
+        try:
+            flat = list(table.unnest(nested))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{where} is not nested as this task's files are: {error!r}") from None
+        for number, record in enumerate(flat, 1):
             values = list(record.values())
-            yield Row(where, [values[place] for place in places])
+            if all(value is None or value == "" for value in values):
+                continue
+            at = f"{where} example {number}" if len(flat) > 1 else where
+            if list(record) != header:
+                header, places = list(record), table.locate(list(record), at)
+            if places is None:
+                raise InputError(f"{at}: expected {table}; found {header}")
+            yield at, {column: values[place] for column, place in places.items()}
 
 
-def _listed(columns: Columns) -> str:
-    return "the columns " + " and ".join("/".join(names) for names in columns.values())
+def arrow_records(name: object, batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    records = chain.from_iterable(batch.to_pylist() for batch in batches)
+    return ((f"{name} row {number}", record) for number, record in enumerate(records, 1))
 
 
-def _locate(header: Sequence[str], columns: Columns, where: str) -> list[int] | None:
-    """Where each wanted column stands, or None if one is missing."""
-    header = [name.strip().lower() for name in header]
-    found = [next((name for name in names if name in header), None) for names in columns.values()]
-    if None in found:
-        return None
-    for name in filter(None, found):
-        if header.count(name) > 1:
-            raise InputError(f'{where}: two columns are named "{name}"')
-    return [header.index(name) for name in filter(None, found)]
+def _text(path: Path) -> IO[str]:
+    return path.open(encoding="utf-8-sig", newline="")
 
 
-def _text(path: Path) -> str:
-    return path.read_bytes().decode("utf-8-sig")
+def _has_bare_quotes(lines: Iterable[str]) -> bool:
+    """GLUE's TSV has them in its sentences, while a spreadsheet quotes every cell that holds one.
+
+    So a TSV is quoted if all its quotation marks are explained that way.
+    """
+    row: list[str] = []  # its lines, while a quotation is open
+    marks = size = 0
+    for line in lines:
+        if row or '"' in line:
+            row.append(line)
+            marks, size = marks + line.count('"'), size + len(line)
+            if marks % 2 == 0 or size > _LONGEST_CELL:
+                if '"' in _QUOTED_CELL.sub("", "".join(row)):
+                    return True
+                row, size = [], 0
+    return bool(row)
 
 
 def _cells(
-    path: Path, text: str, separator: str, *, strict: bool, above: int = 0
+    path: Path, lines: Iterable[str], separator: str, above: int, **dialect: Any
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and cells, for a text that starts below `above` lines."""
-    # GLUE's TSV has bare quotation marks in its sentences, while a spreadsheet quotes every cell
-    # that holds one. So a TSV is quoted if all its quotation marks are explained that way.
-    bare = separator == "\t" and '"' in text and '"' in _QUOTED_CELL.sub("", text)
-    reader = csv.reader(
-        io.StringIO(text, newline=""),
-        delimiter=separator,
-        quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-        strict=strict,
-    )
+    """Each row's line number and cells, for lines that start below `above` others."""
+    csv.field_size_limit(_LONGEST_CELL)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
     line = above + 1
     try:
         for cells in reader:
@@ -105,66 +149,87 @@ def _cells(
         raise InputError(f"{path} line {line}: {error}; check its quotation marks") from None
 
 
-def _delimited(path: Path, columns: Columns) -> Iterator[Row]:
-    lines = io.StringIO(_text(path), newline="").readlines()
+def _delimited(path: Path, table: Table) -> Iterator[Row]:
+    with _text(path) as file:
+        top = list(islice(file, _HEADER_WITHIN))
     headers = (
         (separator, line, header, places)
-        for above, text in enumerate(lines[:_HEADER_WITHIN])
+        for above, text in enumerate(top)
         for separator in "\t,;|"
-        for line, header in _cells(path, text, separator, strict=False, above=above)
-        if (places := _locate(header, columns, f"{path} line {line}"))
+        for line, header in _cells(path, [text], separator, above)
+        if (places := table.locate(header, f"{path} line {line}"))
     )
     if not (found := next(headers, None)):
-        start = f"it starts with {lines[0].rstrip()[:80]!r}" if lines else "it is empty"
-        raise InputError(f"{path} has no header with {_listed(columns)}; {start}")
-    separator, header_line, header, places = found
+        start = f"line 1 is {top[0].rstrip()[:120]!r}" if top else "it is empty"
+        raise InputError(f"{path} has no header with {table}; {start}")
+    separator, above, header, places = found
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
-    body = "".join(lines[header_line:])
-    for line, cells in _cells(path, body, separator, strict=True, above=header_line):
-        if cells == header or not "".join(cells).strip():
-            continue
-        if len(cells) <= max(places) or "".join(cells[width:]).strip():
-            raise InputError(
-                f"{path} line {line} has {len(cells)} cells separated by {separator!r}, "
-                f"but the header has {width}"
-            )
-        yield Row(f"{path} line {line}", [cells[place] for place in places])
+    needed, name = max(places.values()) + 1, str(path)
+
+    with _text(path) as file:
+        bare = separator == "\t" and _has_bare_quotes(islice(file, above, None))
+        quoting = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+        file.seek(0)
+        body = islice(file, above, None)
+        for line, cells in _cells(path, body, separator, above, quoting=quoting, strict=True):
+            if cells == header or not "".join(cells).strip():
+                continue
+            if len(cells) < needed or "".join(cells[width:]).strip():
+                raise InputError(
+                    f"{path} line {line} has {len(cells)} cells separated by {separator!r}, "
+                    f"but the header has {width}"
+                )
+            yield f"{name} line {line}", {column: cells[at] for column, at in places.items()}
 
 
-def _parse_json(text: str, path: Path, line: int = 1) -> Any:
+def parse_json(text: str, name: object, line: int = 1) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         reason = getattr(error, "msg", first_line(error))
-        raise InputError(f"{path} line {line} is not valid JSON: {reason}") from None
+        raise InputError(f"{name} line {line} is not valid JSON: {reason}") from None
 
 
-def _json(path: Path, columns: Columns) -> Iterator[Row]:
-    """An array of objects, or an object a line: `datasets` writes either under either suffix."""
-    text = _text(path)
-    if text.lstrip().startswith("["):
-        items = enumerate(_parse_json(text, path), 1)
-        return pick(((f"{path} item {number}", item) for number, item in items), columns)
-    lines = ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-    return pick(((f"{path} line {n}", _parse_json(line, path, n)) for n, line in lines), columns)
+def _json(path: Path) -> Iterator[tuple[str, Any]]:
+    """An array of objects, an object a line, or one nested object, under either suffix."""
+    name = str(path)
+    with _text(path) as file:
+        start = file.read(4096).lstrip()
+        file.seek(0)
+        if start.startswith("["):
+            yield from _json_array(file, name)
+        elif start and start.splitlines()[0].strip() == "{":
+            yield name, parse_json(file.read(), name)
+        else:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield f"{name} line {number}", parse_json(line.rstrip(), name, number)
 
 
-def _parquet(path: Path, columns: Columns) -> Iterator[Row]:
+def _json_array(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
+    """Item by item, so that memory holds little more than one."""
+    decode, text, at, number = json.JSONDecoder().raw_decode, "", 0, 0
+    while True:
+        with suppress(ValueError, RecursionError):
+            if gap := (_NEXT_ITEM if number else _FIRST_ITEM).match(text, at):
+                item, at = decode(text, gap.end())
+                number += 1
+                yield f"{name} item {number}", item
+                continue
+        if not (more := file.read(max(2**16, len(text) - at))):
+            break
+        text, at = text[at:] + more, 0
+    if text[at:].strip() != "]":
+        file.seek(0)
+        parse_json(file.read(), name)  # which knows the line
+
+
+def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
     try:
-        records = pyarrow.parquet.read_table(path).to_pylist()
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield from arrow_records(path, file.iter_batches(1024))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a Parquet file: {first_line(error)}") from None
-    return pick(((f"{path} row {n}", record) for n, record in enumerate(records, 1)), columns)
-
-
-_READERS = {
-    ".tsv": _delimited,
-    ".csv": _delimited,
-    ".txt": _delimited,
-    ".json": _json,
-    ".jsonl": _json,
-    ".parquet": _parquet,
-}

@@ -30,6 +30,11 @@ def direction_keys(seed: int, round: int, step: int, count: int) -> Keys:
     return keys(count, seed, "direction", round, step)
 
 
+def uniform(count: int, *address: int | str) -> NDArray[np.float32]:
+    """Values between -1 and 1, each exact in float32."""
+    return (keys(count, *address) >> np.uint64(40)).astype(np.float32) / np.float32(2**23) - 1
+
+
 def shuffle(size: int, *address: int | str) -> NDArray[np.intp]:
     """A permutation of `range(size)`."""
     return np.argsort(keys(size, *address))

@@ -41,11 +41,13 @@ def report(losses: Array, slopes: Array) -> Array:
     return np.append(condensed.T, damping)
 
 
-def aggregate(reports: Array) -> Array:
+def aggregate(reports: Array, weights: Array | None = None) -> Array:
     """The step J (J^T J + damping)^-1 r over all condensed examples, as slopes."""
-    condensed = reports[:, :-1].reshape(len(reports) * _CONDENSED, -1)
+    weights = np.ones(len(reports)) if weights is None else weights / weights.mean()
+    # A client's weight multiplies its squared residuals.
+    condensed = (reports[:, :-1] * weights[:, None] ** 0.5).reshape(len(reports) * _CONDENSED, -1)
     jacobian, residuals = condensed[:, :-1].T, condensed[:, -1]
-    curvature = jacobian.T @ jacobian + reports[:, -1].sum() * np.eye(len(residuals))
+    curvature = jacobian.T @ jacobian + weights @ reports[:, -1] * np.eye(len(residuals))
     step: Array = jacobian @ np.linalg.lstsq(curvature, residuals, rcond=None)[0]
     step /= max(1.0, float(np.linalg.norm(step)) / LONGEST_STEP)
     return step * len(step)  # the update takes the mean over directions

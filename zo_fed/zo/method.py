@@ -12,8 +12,8 @@ class Method:
     report: Callable[[Array, Array], Array]
     # How many those are, for a number of directions.
     report_size: Callable[[int], int]
-    # Master: from reports [clients, scalars] to one slope for each direction.
-    aggregate: Callable[[Array], Array]
+    # Master: from reports [clients, scalars] and weights [clients] to a slope for each direction.
+    aggregate: Callable[[Array, Array], Array]
     # The share of the learning rate that a round uses.
     schedule: Callable[[int], float] = lambda round: 1.0
     # Probe only the tokens that the loss reads, over one unperturbed pass of the rest.

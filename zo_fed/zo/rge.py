@@ -5,7 +5,7 @@ from zo_fed.zo.method import Method
 RGE = Method(
     report=lambda losses, slopes: slopes.mean(axis=1),
     report_size=lambda directions: directions,
-    aggregate=lambda reports: reports.mean(axis=0),
+    aggregate=lambda reports, weights: weights @ reports / weights.sum(),
 )
 
 # With a few clients, this many each measure the curvature to about a quarter.

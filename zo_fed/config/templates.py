@@ -1,0 +1,53 @@
+"""The small languages of --prompt and --answers."""
+
+from collections.abc import Mapping
+from functools import cache
+from string import Formatter
+
+MOST_LABELS = 256
+
+
+@cache
+def parse_template(template: str) -> tuple[tuple[str, str | None], ...]:
+    """Each literal text, with the column that follows it. Nothing in braces is ever evaluated."""
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError:
+        raise ValueError("it has a brace without a partner; write a plain one twice") from None
+    if any(column == "" or form or conversion for _, column, form, conversion in parts):
+        raise ValueError("braces hold a column's name alone; write a plain brace twice")
+    return tuple((text, column and column.strip().lower()) for text, column, *_ in parts)
+
+
+def columns_of(template: str) -> list[str]:
+    return [column for _, column in parse_template(template) if column]
+
+
+def fill(template: str, texts: Mapping[str, str]) -> tuple[str, dict[str, range]]:
+    """The text, and where in it each column's value stands."""
+    filled, spans = "", {}
+    for text, column in parse_template(template):
+        filled += text
+        if column:
+            spans[column] = range(len(filled), len(filled) + len(texts[column]))
+            filled += texts[column]
+    return filled, spans
+
+
+def parse_answers(text: str) -> dict[str, str]:
+    """From "neg=bad,pos=good" to each label's answer."""
+    pairs = [[side.strip() for side in pair.split("=", 1)] for pair in text.split(",")]
+    if not 2 <= len(pairs) <= MOST_LABELS or not all(len(p) == 2 and all(p) for p in pairs):
+        raise ValueError(f"expected 2 to {MOST_LABELS} pairs, as in neg=bad,pos=good")
+    labels, answers = zip(*pairs, strict=True)
+    if len(set(map(spelling, labels))) < len(pairs) or len(set(answers)) < len(pairs):
+        raise ValueError("a label or an answer is there twice")
+    return dict(zip(labels, answers, strict=True))
+
+
+def spelling(label: str) -> str:
+    """The same for each way to write a label: in any case, and 1 as 1.0."""
+    try:
+        return repr(float(label) + 0.0)
+    except ValueError:
+        return label.strip().lower()

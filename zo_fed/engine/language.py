@@ -1,0 +1,124 @@
+"""A language model with its task: from the losses of token sequences to those of questions."""
+
+from collections.abc import Iterable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zo_fed.config.options import Spec
+from zo_fed.engine import lora, trainable
+from zo_fed.engine.architectures import longest_prompt
+from zo_fed.engine.decoding import Ending
+from zo_fed.engine.forward import Engine
+from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.loading import fingerprint, load_model, load_tokenizer
+from zo_fed.engine.overlay import Probes
+from zo_fed.engine.weights import Weights
+from zo_fed.errors import InputError
+from zo_fed.tasks.batches import Batch, Question
+from zo_fed.tasks.task import TextTask
+from zo_fed.zo.estimators import Array
+from zo_fed.zo.methods import METHODS
+
+
+class LanguageLearner:
+    def __init__(self, task: TextTask, spec: Spec, hardware: Hardware) -> None:
+        self._task, self._spec, self._hardware = task, spec, hardware
+        self.model = load_model(spec.large_model, hardware.home)
+        self.tokenizer = load_tokenizer(spec.large_model)
+        self.fingerprint = fingerprint(self.model, self.tokenizer)
+        self._own_limit = self.tokenizer.model_max_length
+        self.tokenizer.model_max_length = limit = longest_prompt(self.model.config)
+        if (spec.max_length or 0) > limit:
+            raise InputError(
+                f"--max-length={spec.max_length} is over the model's {limit} positions"
+            )
+        self._adapted = lora.adapt(self.model, spec) if spec.lora else None
+        self.weights = Weights(self.model, hardware)
+
+    def trainable(self) -> dict[str, Tensor]:
+        if METHODS[self._spec.method].upper_matrices and self._spec.trainable is None:
+            return trainable.upper_matrices(self.model)
+        return trainable.matching(
+            self.model, self._spec.trainable, lora.is_adapter if self._adapted else None
+        )
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Once this exists, `model` runs through it alone."""
+        return Engine(self.model, self.weights, self._hardware)
+
+    def losses(self, batch: Batch, probes: Probes) -> Array:
+        """Each question's loss at each probe: `[probes, questions]`."""
+        if self._spec.objective == "loss":
+            return self._judge(batch, probes)[0]
+        predictions = (
+            self._judge(batch, probes)[1] if self._task.answers else self._predict(batch, probes)
+        )
+
+        def shortfall(question: Question, prediction: object) -> float:
+            return 1 - next(iter(self._task.metrics([question], [prediction]).values()))
+
+        return np.array([list(map(shortfall, batch.questions, row)) for row in predictions])
+
+    def passes(self, batch: Batch, probes: Probes) -> float:
+        return self.engine.passes(batch, probes)
+
+    def score(self, batches: Iterable[Batch]) -> tuple[Array, dict[str, float]]:
+        """Each question's loss at w, and the task's metrics."""
+        losses: list[Array] = []
+        questions: list[Question] = []
+        predictions: list[int | str] = []
+        for batch in batches:
+            [own], [labels] = self._judge(batch, None)
+            losses.append(own)
+            questions += batch.questions
+            predictions += labels if self._task.answers else self._predict(batch, None)[0]
+        return np.concatenate(losses), self._task.metrics(questions, predictions)
+
+    def finished(self, dtype: torch.dtype, merge: bool) -> Any:
+        """The model for use outside: a PEFT model if it has an adapter, unless that is merged."""
+        self.tokenizer.model_max_length = self._own_limit
+        model: Any = self._adapted or self.model
+        return (model.merge_and_unload() if self._adapted and merge else model).to(dtype)
+
+    def save(self, folder: Path, dtype: torch.dtype, merge: bool) -> None:
+        # Otherwise PEFT asks the Hub whether the vocabulary has grown.
+        options = {"save_embedding_layers": False} if self._adapted and not merge else {}
+        self.finished(dtype, merge).save_pretrained(str(folder), **options)
+        self.tokenizer.save_pretrained(folder)
+
+    def _judge(self, batch: Batch, probes: Probes | None) -> tuple[Array, list[list[int]]]:
+        """The losses and the likeliest labels, each `[probes, questions]`."""
+        losses, likeliest = self.engine.outcomes(batch, probes)
+        if len(batch.examples) == len(batch):
+            return losses, likeliest.astype(int).tolist()
+        # An answer's score is the log-probability of all its tokens.
+        scores = -losses * [len(example.targets) for example in batch.examples]
+        scores = scores.reshape(len(scores), len(batch), -1)
+        own = scores[:, range(len(batch)), [question.label for question in batch.questions]]
+        return np.logaddexp.reduce(scores, axis=2) - own, scores.argmax(2).tolist()
+
+    def _predict(self, batch: Batch, probes: Probes | None) -> list[list[str]]:
+        """Greedy continuations, `[probes, questions]`."""
+        prompts = [example.prompt for example in batch.examples]
+        texts = [
+            self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+            for tokens in self.engine.decode(prompts, probes, self._ending)
+        ]
+        cut = "\n" if self._task.one_line else "\0"
+        return [[text.partition(cut)[0].strip() for text in row] for row in texts]
+
+    @cached_property
+    def _ending(self) -> Ending:
+        tokenizer, one_line = self.tokenizer, self._task.one_line
+        ends = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
+        ends -= {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
+        stops = cache(
+            lambda token: token in ends or (one_line and "\n" in tokenizer.decode([token]))
+        )
+        return Ending(stops, self._spec.max_new_tokens)

@@ -1,0 +1,53 @@
+"""LoRA adapters from PEFT, whose first values follow from the run's seed."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from zo_fed.config.options import Spec
+from zo_fed.engine.architectures import blocks_of
+from zo_fed.errors import InputError
+from zo_fed.zo.addresses import uniform
+
+# Queries and values, under each architecture's names.
+_DEFAULT_TARGETS = {"q_proj", "v_proj", "c_attn", "qkv_proj", "query_key_value"}
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def adapt(model: PreTrainedModel, spec: Spec) -> Any:
+    """Put adapters into `model` itself. Returns the PEFT model around it."""
+    import peft  # takes a second
+
+    inside = (named for block in blocks_of(model) for named in block.named_modules())
+    layers = {name.split(".")[-1] for name, each in inside if isinstance(each, nn.Linear | Conv1D)}
+    targets = layers if spec.lora_targets == "all-linear" else layers & _DEFAULT_TARGETS
+    if spec.lora_targets not in (None, "all-linear"):
+        targets = {name.strip() for name in str(spec.lora_targets).split(",")}
+        if unknown := sorted(targets - layers):
+            raise InputError(
+                f'--lora-targets: "{unknown[0]}" is not one of {", ".join(sorted(layers))}, '
+                "or all-linear"
+            )
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=spec.lora_r,
+        lora_alpha=spec.lora_alpha,
+        target_modules=sorted(targets),
+    )
+    with warnings.catch_warnings(action="ignore"):  # that it has noticed GPT-2's transposed weights
+        adapted = peft.get_peft_model(model, config)
+    for name, tensor in model.named_parameters():
+        if ".lora_A." in name:  # PEFT's own distribution; B stays 0
+            values = uniform(tensor.numel(), spec.seed, "lora", name)
+            tensor.data.copy_(
+                torch.from_numpy(values * np.float32(tensor.shape[1] ** -0.5)).view_as(tensor)
+            )
+    return adapted.requires_grad_(False).eval()

@@ -1,0 +1,161 @@
+"""Any `torch.nn.Module` under probes, through its own forward.
+
+It always runs in evaluation mode, on copies of its buffers: dropout is off and batch-norm
+statistics stay as they are, so a replica depends on the ledger alone.
+"""
+
+import copy
+import threading
+from collections.abc import Iterable
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_model
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import default_collate
+
+from zo_fed.config.options import Spec
+from zo_fed.engine import trainable
+from zo_fed.engine.hardware import Hardware, explaining_memory
+from zo_fed.engine.loading import fingerprint
+from zo_fed.engine.overlay import Overlay, Probes
+from zo_fed.engine.weights import Weights
+from zo_fed.engine.workers import spread
+from zo_fed.errors import InputError
+from zo_fed.tasks.batches import Pairs
+from zo_fed.tasks.task import ModuleTask
+from zo_fed.zo.estimators import Array
+
+
+class ModuleLearner:
+    tokenizer = None
+
+    def __init__(self, task: ModuleTask, spec: Spec, hardware: Hardware) -> None:
+        self._task, self._spec, self._hardware = task, spec, hardware
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(spec.seed)
+            self.model = task.model().float().eval().to(hardware.home)
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.contiguous()
+        self.fingerprint = fingerprint(self.model, None)
+        self.weights = Weights(self.model, hardware)
+        self._bytes = sum(weight.nbytes for weight in self.weights.exact.values())
+        self._thread = threading.local()
+
+    def trainable(self) -> dict[str, Tensor]:
+        free = {name for name, tensor in self.model.named_parameters() if tensor.requires_grad}
+        return trainable.matching(self.model, self._spec.trainable, free.__contains__)
+
+    def losses(self, batch: Pairs, probes: Probes) -> Array:
+        """Each example's loss at each probe: `[probes, examples]`."""
+        hardware, count = self._hardware, len(probes.keys)
+        inputs, targets = self._collate(batch)
+        start = probes.start(self.weights)
+
+        @torch.no_grad()
+        def run(part: slice) -> Tensor:
+            outputs = self._outputs(probes.onto(start, part), len(probes.keys[part]), inputs)
+            return torch.stack([self._objective(output, targets) for output in outputs])
+
+        size = min(-(-count // hardware.workers), max(1, hardware.budget // self._bytes))
+        parts = [slice(first, first + size) for first in range(0, count, size)]
+        with explaining_memory("lower --train-batch-size or --memory-budget"):
+            losses = torch.cat(spread(run, parts, hardware.workers)).cpu()
+        return losses.double().numpy()
+
+    def passes(self, batch: Pairs, probes: Probes) -> float:
+        return len(batch) * len(probes.keys)
+
+    @torch.no_grad()
+    def score(self, batches: Iterable[Pairs]) -> tuple[Array, dict[str, float]]:
+        """Each example's loss at w, and the accuracy if the model is a classifier."""
+        losses, hits = [], []
+        for batch in batches:
+            inputs, targets = self._collate(batch)
+            [output] = self._outputs(Overlay(self.weights), 1, inputs)
+            losses.append(self._each_loss(output, targets))
+            if (own := _hits(output, targets)) is not None:
+                hits.append(own)
+        metrics = {"accuracy": torch.cat(hits).cpu().double().mean().item()} if hits else {}
+        return torch.cat(losses).cpu().double().numpy(), metrics
+
+    def finished(self, dtype: torch.dtype, merge: bool) -> nn.Module:
+        return self.model.to(dtype)
+
+    def save(self, folder: Path, dtype: torch.dtype, merge: bool) -> None:
+        save_model(self.finished(dtype, merge), str(folder / "model.safetensors"))
+
+    def _collate(self, batch: Pairs) -> Any:
+        return tree_map_only(Tensor, self._placed, default_collate(list(batch.examples)))
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(
+            self._hardware.device, torch.float32 if tensor.is_floating_point() else None
+        )
+
+    def _outputs(self, overlay: Overlay, count: int, inputs: Any) -> Iterable[Any]:
+        """The model's output at each of the overlay's probes."""
+        hardware, shell = self._hardware, self._shell()
+        parameters = [
+            (
+                parameter,
+                overlay.copies(name).expand(count, -1, -1).unbind(),
+                self.model.get_parameter(name).shape,
+            )
+            for name, parameter in shell.named_parameters()
+        ]
+        for index in range(count):
+            for parameter, copies, shape in parameters:
+                parameter.data = copies[index].view(shape)
+            for name, buffer in self.model.named_buffers():
+                owner, _, leaf = name.rpartition(".")
+                setattr(shell.get_submodule(owner), leaf, buffer.to(hardware.device, copy=True))
+            own = tree_map_only(Tensor, Tensor.clone, inputs)  # a model may work in place
+            with torch.autocast(
+                hardware.device.type, hardware.dtype, hardware.dtype != torch.float32, False
+            ):
+                output = shell(**own) if isinstance(own, dict) else shell(own)
+            yield tree_map_only(Tensor, self._placed, output)
+
+    def _shell(self) -> nn.Module:
+        """This thread's copy of the model, whose parameters are pointed at each probe's in turn."""
+        if not hasattr(self._thread, "shell"):
+            empty = torch.empty(0, device=self._hardware.device)
+            hollow = {id(p): nn.Parameter(empty.clone(), False) for p in self.model.parameters()}
+            self._thread.shell = copy.deepcopy(self.model, hollow)
+        shell: nn.Module = self._thread.shell
+        return shell
+
+    def _objective(self, output: Any, targets: Any) -> Tensor:
+        if self._spec.objective == "loss":
+            return self._each_loss(output, targets)
+        if (hits := _hits(output, targets)) is None:
+            raise InputError("--objective=metric needs a model that gives a score for each class")
+        return 1 - hits
+
+    def _each_loss(self, output: Any, targets: Any) -> Tensor:
+        """`[examples]`. A loss that gives their mean is asked about each alone."""
+        losses = self._task.loss(output, targets)
+        if losses.dim():
+            return losses.reshape(len(losses), -1).mean(1)
+        count = len(next(leaf for leaf in tree_leaves(targets) if isinstance(leaf, Tensor)))
+        picks = (itemgetter(slice(at, at + 1)) for at in range(count))
+        alone = (tree_map_only(Tensor, pick, (output, targets)) for pick in picks)
+        return torch.stack([self._task.loss(*pair) for pair in alone])
+
+
+def _hits(output: Any, targets: Any) -> Tensor | None:
+    both = isinstance(output, Tensor) and isinstance(targets, Tensor)
+    if (
+        both
+        and output.dim() == 2
+        and output.shape[1] > 1
+        and targets.dim() == 1
+        and not targets.is_floating_point()
+    ):
+        hits: Tensor = (output.argmax(1) == targets).float()
+        return hits
+    return None

@@ -1,0 +1,34 @@
+"""A run's task: its declaration, as --prompt, --answers and --label-column change it."""
+
+from dataclasses import replace
+
+from zo_fed.config.options import Spec
+from zo_fed.config.templates import parse_answers
+from zo_fed.errors import InputError
+from zo_fed.tasks import metrics
+from zo_fed.tasks.catalog import TASKS
+from zo_fed.tasks.rows import label_reader
+from zo_fed.tasks.task import ModuleTask, TextTask
+
+
+def task_of(spec: Spec) -> TextTask | ModuleTask:
+    task = TASKS[spec.dataset]
+    if isinstance(task, ModuleTask):
+        spec.check_for_module()
+        return task
+    if spec.answers:
+        task = _with_answers(task, parse_answers(spec.answers), spec.dataset)
+    prompt = spec.prompt.replace("\\n", "\n") if spec.prompt else task.prompt
+    return replace(task, prompt=prompt, target=spec.label_column or task.target)
+
+
+def _with_answers(task: TextTask, words: dict[str, str], name: str) -> TextTask:
+    answers = {label: word.replace("{", "{{").replace("}", "}}") for label, word in words.items()}
+    if not task.answers:
+        scores = metrics.macro_f1
+        return replace(task, prompt="{text}", answers=answers, target="label", metrics=scores)
+    number = label_reader(task)
+    by_number = {number("--answers", label): answer for label, answer in answers.items()}
+    if not len(by_number) == len(answers) == len(task.answers):
+        raise InputError(f"--answers: {name} needs one for each of {', '.join(task.answers)}")
+    return replace(task, answers={label: by_number[n] for n, label in enumerate(task.answers)})

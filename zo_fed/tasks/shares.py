@@ -1,0 +1,94 @@
+"""Which training examples each client has, and which of them make a step's batch."""
+
+from __future__ import annotations
+
+import heapq
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from zo_fed.config.options import Spec
+from zo_fed.errors import InputError
+from zo_fed.tasks.batches import Batch, Pairs
+from zo_fed.tasks.splits import Numbers, Split, open_split
+from zo_fed.zo.addresses import choose, keys, shuffle
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+
+class Shares:
+    def __init__(self, spec: Spec, folder: Path | None, tokenizer: Tokenizer | None) -> None:
+        self._spec, self._folder = spec, folder
+        self._open = cache(lambda folder: open_split(spec, "train", folder, tokenizer))
+
+    def of(self, place: int) -> tuple[Split, Numbers]:
+        """A client's data, and the indices of its examples there."""
+        if self._spec.data_mode != "own":
+            return self._open(self._folder), self._partition[place]
+        own = self._folder and self._folder / f"client-{place}"
+        split = self._open(own if own and own.is_dir() else self._folder)
+        return split, np.arange(len(split), dtype=np.int32)
+
+    def batch(self, round: int, place: int, step: int) -> Batch | Pairs:
+        spec, (split, share) = self._spec, self.of(place)
+        picks = choose(spec.train_batch_size, len(share), spec.seed, "batch", round, place, step)
+        return split.batch(share[picks].tolist())
+
+    @cached_property
+    def _partition(self) -> list[Numbers]:
+        spec, split = self._spec, self._open(self._folder)
+        order, clients = shuffle(len(split), spec.seed, "partition"), spec.num_clients
+        if len(order) < clients:
+            raise InputError(
+                f"--num-clients={clients} is more than the {len(order)} training examples"
+            )
+        if spec.split_column:
+            owners = _by_group(split.groups, clients, spec.split_column)[order]
+        elif spec.iid:
+            owners = np.arange(len(order)) % clients
+        elif split.labels is None:
+            raise InputError("--no-iid splits by label, and this task has none; see --split-column")
+        else:
+            owners = _by_dirichlet(split.labels[order], clients, spec.dirichlet_alpha, spec.seed)
+        ends = np.bincount(owners, minlength=clients).cumsum()
+        return list(np.split(order[np.argsort(owners, kind="stable")], ends[:-1]))
+
+
+def _by_group(groups: Numbers, clients: int, column: str) -> Numbers:
+    """Each example's owner. Whole groups go, largest first, to the client that has least."""
+    sizes = np.bincount(groups)
+    if len(sizes) < clients:
+        raise InputError(
+            f"--split-column={column} has {len(sizes)} values, too few for {clients} clients"
+        )
+    loads, owners = [(0, place) for place in range(clients)], np.zeros(len(sizes), np.intp)
+    for group in np.argsort(-sizes, kind="stable"):
+        load, owners[group] = loads[0]
+        heapq.heapreplace(loads, (load + int(sizes[group]), int(owners[group])))
+    return owners[groups]
+
+
+def _by_dirichlet(labels: Numbers, clients: int, alpha: float, seed: int) -> Numbers:
+    """Each example's owner. Each label is divided in proportions drawn from Dirichlet(alpha)."""
+    owners = np.zeros(len(labels), np.intp)
+    for label in np.unique(labels).tolist():
+        # NumPy has frozen this generator's streams, unlike the newer one's.
+        rng = np.random.RandomState(keys(2, seed, "dirichlet", label).astype(np.uint32))
+        # The logarithms of gamma variates, which for a small alpha would all underflow.
+        logs = (
+            np.log(rng.standard_gamma(alpha + 1, clients)) - rng.exponential(size=clients) / alpha
+        )
+        ends = np.exp(logs - logs.max()).cumsum()
+        members = np.flatnonzero(labels == label)
+        owners[members] = np.searchsorted(
+            ends, (np.arange(len(members)) + 0.5) / len(members) * ends[-1]
+        )
+
+    # A client without examples takes one, from those that are beyond their owner's first.
+    empty = np.flatnonzero(np.bincount(owners, minlength=clients) == 0)
+    spare = np.delete(np.arange(len(owners)), np.unique(owners, return_index=True)[1])
+    owners[spare[: len(empty)]] = empty
+    return owners

@@ -1,0 +1,46 @@
+"""Where a task's rows come from: the user's folder if there is one, else the task's own source."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from zo_fed.errors import InputError, first_line
+from zo_fed.tasks.files import Row, Table, arrow_records, find_split, pick, read_rows
+
+
+@dataclass(frozen=True)
+class Hub:
+    name: str
+    subset: str | None = None
+    validation: str = "validation"  # the split that is scored
+
+
+def rows_of(source: Hub | Path | None, split: str, table: Table) -> Iterator[Row]:
+    """Of "train" or "validation". There is at least one."""
+    if source is None:
+        raise InputError("--dataset=custom needs --data-dir, for each client and the evaluator")
+    if isinstance(source, Path):
+        name = str(path := find_split(source, split))
+        rows = read_rows(path, table)
+    else:
+        name = f"{source.name} {split}"
+        rows = pick(arrow_records(name, _download(source, split)), table)
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{name} has no examples")
+    yield first
+    yield from rows
+
+
+def _download(hub: Hub, split: str) -> list[object]:
+    import datasets
+
+    try:
+        found = datasets.load_dataset(
+            hub.name, hub.subset, split=hub.validation if split == "validation" else split
+        )
+    except Exception as error:  # the Hub, HTTP and Arrow each raise types of their own
+        raise InputError(
+            f"cannot load {hub.name} from the Hub ({first_line(error)}); "
+            "to use local files, pass --data-dir"
+        ) from None
+    return list(found.data.table.to_batches(1024))

@@ -1,0 +1,110 @@
+"""One split of a run's task, from which batches are drawn by index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zo_fed.config.options import Spec
+from zo_fed.config.templates import MOST_LABELS
+from zo_fed.errors import InputError
+from zo_fed.tasks.batches import Batch, Pairs
+from zo_fed.tasks.custom import task_of
+from zo_fed.tasks.prompts import Encoder
+from zo_fed.tasks.rows import Rows
+from zo_fed.tasks.task import ModuleTask, TextTask
+from zo_fed.zo.addresses import choose
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+Numbers = NDArray[np.integer]
+
+
+class TextSplit:
+    """A row is tokenized when it is used."""
+
+    def __init__(
+        self, task: TextTask, spec: Spec, name: str, folder: Path | None, tokenizer: Tokenizer
+    ) -> None:
+        self._encoder = Encoder(task, spec, tokenizer)
+        self.rows = Rows(task, name, folder, spec.split_column if name == "train" else None)
+        self.digest, self.label_names = self.rows.digest, list(task.answers)
+        self.labels: Numbers | None = np.asarray(self.rows.labels) if task.answers else None
+        self.groups: Numbers = np.asarray(self.rows.groups)
+        self._context = task.context
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        return self._encoder.batch([self.rows[index] for index in indices])
+
+    def check(self, indices: Iterable[int]) -> None:
+        """Refuse now, and not hours into the run, a row that cannot be cut to the model's length.
+
+        Only rows whose uncuttable parts have more bytes than half its positions are tokenized.
+        """
+        enough = self._encoder.positions // 2
+        for row in (self.rows[index] for index in indices if self.rows.size(index) > enough):
+            fixed = [] if isinstance(row.target, int) else [row.target[0]]
+            if isinstance(row.texts, dict) and self._context:
+                fixed += [text for name, text in row.texts.items() if name not in self._context]
+            if len("".join(fixed).encode()) > enough:
+                self._encoder.batch([row])
+
+
+class PairSplit:
+    def __init__(self, task: ModuleTask, spec: Spec, name: str, folder: Path | None) -> None:
+        self._pairs, self._needs_labels = task.data(name, folder), not spec.iid
+        if not len(self):
+            raise InputError(f"the task has no {name} examples")
+        self.digest, self.groups = len(self), np.zeros(0, np.intp)
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    @cached_property
+    def labels(self) -> Numbers | None:
+        """Where the targets are class numbers. Reading every pair for them may be slow."""
+        targets = getattr(self._pairs, "targets", None)
+        if targets is None and self._needs_labels:
+            targets = [self._pairs[index][1] for index in range(len(self))]
+        found = np.asarray(targets)
+        classes = found.ndim == 1 and found.dtype.kind in "iu"
+        return found if classes and 0 <= found.min() <= found.max() < MOST_LABELS else None
+
+    @property
+    def label_names(self) -> Sequence[str]:
+        return [] if self.labels is None else list(map(str, range(self.labels.max() + 1)))
+
+    def batch(self, indices: Iterable[int]) -> Pairs:
+        return Pairs([self._pairs[index] for index in indices])
+
+    def check(self, indices: Iterable[int]) -> None:
+        """Any pair fits."""
+
+
+Split = TextSplit | PairSplit
+
+
+def open_split(spec: Spec, name: str, folder: Path | None, tokenizer: Tokenizer | None) -> Split:
+    """`name` is "train" or "validation". Only a text task has a tokenizer."""
+    if isinstance(task := task_of(spec), ModuleTask):
+        return PairSplit(task, spec, name, folder)
+    assert tokenizer is not None
+    return TextSplit(task, spec, name, folder, tokenizer)
+
+
+def validation_batches(
+    spec: Spec, folder: Path | None, tokenizer: Tokenizer | None
+) -> Iterator[Batch | Pairs]:
+    split = open_split(spec, "validation", folder, tokenizer)
+    chosen = choose(spec.eval_examples or len(split), len(split), spec.seed, "validation")
+    for start in range(0, len(chosen), spec.test_batch_size):
+        yield split.batch(chosen[start : start + spec.test_batch_size])

@@ -1,0 +1,53 @@
+"""What declares a task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zo_fed.tasks import metrics
+from zo_fed.tasks.sources import Hub
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class TextTask:
+    """A language model continues a prompt: with one of `answers`, or else with free text."""
+
+    source: Hub | Path | None
+    # A template over columns, such as "{sentence} It was".
+    prompt: str
+    # Each label's answer, also a template, in the order of the Hub's label numbers.
+    answers: Mapping[str, str] = field(default_factory=dict)
+    # The column of the label, or of the text to generate.
+    target: str = "label"
+    # The columns that may be cut, of which the longest is. Default: any in the prompt.
+    context: Sequence[str] = ()
+    metrics: metrics.Metrics = metrics.accuracy
+    # Rows that agree in these columns belong to one question.
+    grouped_by: Sequence[str] = ()
+    # Further names that a column may have.
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # From a record of the official file to flat rows, and from a row's texts to the prompt's.
+    unnest: Callable[[dict[str, Any]], Iterable[dict[str, Any]]] = lambda record: [record]
+    reword: Callable[[dict[str, str]], dict[str, str]] = lambda texts: {}
+    # Whether a label may be written as its number.
+    numbered: bool = True
+    # Whether generated text ends with its line, and not with the model's end token.
+    one_line: bool = True
+
+
+@dataclass(frozen=True)
+class ModuleTask:
+    """Any `torch.nn.Module`, with its loss and its data."""
+
+    # Builds the base model. PyTorch's generator has been seeded from the run's seed.
+    model: Callable[[], nn.Module]
+    # From the model's output for a batch and the targets to each example's loss, or to their mean.
+    loss: Callable[[Any, Any], Tensor]
+    # From "train" or "validation", and --data-dir, to (input, target) pairs, such as a Dataset.
+    data: Callable[[str, Path | None], Any]
