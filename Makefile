@@ -15,7 +15,7 @@ demo: $(VENV)/.ready
 	$(BIN)/zo-fed run --config configs/demo.yaml
 
 test: lint check-proto
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

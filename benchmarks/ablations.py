@@ -18,9 +18,7 @@ def mean_of_own_steps(reports, weights):
     return np.mean([FAST.aggregate(own[None]) for own in reports], axis=0)
 
 
-PLAIN = replace(
-    FAST, report=gradient_over_trace, report_size=RGE.report_size, aggregate=RGE.aggregate
-)
+PLAIN = replace(FAST, report=gradient_over_trace, report_size=RGE.report_size, aggregate=None)
 ALONE = replace(FAST, aggregate=mean_of_own_steps)
 
 

@@ -28,6 +28,14 @@ def passes_a_step(spec: Spec) -> int:
     return 2 * spec.num_pert if spec.grad_estimate_method == "rge-central" else spec.num_pert + 1
 
 
+def best_rate(width: int, dtype: torch.dtype = torch.float32, device: str = "cpu") -> float:
+    """Multiply-adds a second, of the fastest kernel on one large product."""
+    x = torch.randn(2048 if device == "cpu" else 16384, width, dtype=dtype, device=device)
+    weight = torch.randn(4 * width, width, dtype=dtype, device=device)
+    kernels = [linear, nn.functional.linear] * 10
+    return len(x) * weight.numel() / min(seconds(lambda k=k: k(x, weight), device) for k in kernels)
+
+
 class Stock:
     """A model as Transformers runs it."""
 
@@ -61,18 +69,23 @@ class Stock:
         step = passes_a_step(spec) * forward + noises * self._noise_seconds()
         return spec.num_sample_clients * spec.local_update_steps * step
 
-    def floor(self, passes_of_tokens: float) -> float:
-        """Seconds for the blocks' products on that many real tokens, at the best rate seen."""
+    def floor(self, tokens: float, logits: float = 0) -> float:
+        """Seconds for the blocks' products on that many real tokens, and for that many logits."""
         tables = {m.weight for m in self.model.modules() if isinstance(m, nn.Embedding)}
         tables.add(self.model.get_output_embeddings().weight)
         size = sum(w.numel() for w in self.model.parameters() if w.dim() == 2 and w not in tables)
         width = self.model.config.hidden_size
-        like = {"dtype": self.dtype, "device": self.device}
-        x = torch.randn(2048 if self.device == "cpu" else 16384, width, **like)
-        weight = torch.randn(4 * width, width, **like)
-        kernels = [linear, nn.functional.linear] * 10
-        best = min(seconds(lambda k=k: k(x, weight), self.device) for k in kernels)
-        return passes_of_tokens * size * best / (len(x) * weight.numel())
+        return (tokens * size + logits * width) / best_rate(width, self.dtype, self.device)
+
+    def floor_of(self, batches: list[Batch]) -> float:
+        """Of one pass over each. A prompt with several answers counts once."""
+        tokens = logits = 0
+        for batch in batches:
+            asked = batch.examples[:: len(batch.examples) // len(batch)]
+            tokens += sum(len(example.prompt) for example in asked)
+            tokens += (further := sum(len(example.targets) - 1 for example in batch.examples))
+            logits += (len(asked) + further) * len(batch.answers or self.tokenizer)
+        return self.floor(tokens, logits)
 
     def _time_noise(self) -> float:
         def add() -> None:

@@ -104,7 +104,7 @@ def _footprint(model: str, data: Path, ours: bool) -> float:
         )
 
         def work() -> None:
-            [measured] = measure(replica, shares, Instruction(places=[0]))
+            [measured] = measure(replica, shares, Instruction(places=[0], directions=5))
             replica.apply([Entry(round=1, lr=1e-6, steps=measured.steps)])
     else:
         stock = Stock(model, "bfloat16", "cpu")

@@ -152,5 +152,5 @@ def _play(state, arguments, fault, prepare):
         prepare()
     main(arguments)
     if replica := last.get("replica"):
-        replica.apply([])
+        replica.write()
         torch.save((replica.round, replica.weights.exact), weights)

@@ -227,8 +227,9 @@ def test_a_masters_model_runs_no_code_and_must_fit(tiny, config, message):
 @pytest.mark.parametrize(
     ("instruction", "message"),
     [
-        (Instruction(places=[0]), "for another place"),
-        (Instruction(places=[1] * 1000), "for another place"),
+        (Instruction(places=[0], directions=2), "for another place"),
+        (Instruction(places=[1] * 1000, directions=2), "for another place"),
+        (Instruction(places=[1], directions=10**9), "wrong number of directions"),
         (Instruction(kind=Instruction.SCORE), "for another place"),
         (Instruction(kind=9), "unknown kind"),
         (Instruction(places=[1], base_round=1), "skips or repeats"),

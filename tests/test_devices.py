@@ -6,9 +6,12 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.commands import call, finish, losses
+from tests.commands import ROOT, call, finish, losses
 from tests.engines import KEYS, LENGTHS, Bench, random_batch
 from tests.models import tiny_model
+from tests.samples import write_official
+from zo_fed.engine.sketch import sketch
+from zo_fed.federation.agreement import odd_ones
 from zo_fed.zo.addresses import direction_keys
 from zo_fed.zo.update import Trajectory
 
@@ -110,6 +113,41 @@ def test_a_gpu_replays_to_the_cpus_weights(family, count):
     for bench in (gpu, cpu):
         bench.weights.advance(STEP.step(keys, np.ones(count), 0.1), bench.directions)
     torch.testing.assert_close(gpu.weights.exact, cpu.weights.exact, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "piece",
+    [
+        "--dataset=copa --optimizer=adam",
+        "--dataset=squad --method=hiso --max-new-tokens=4",
+        "--dataset=cb --lora",
+        "--dataset=cb --method=fedadam",
+        f"--dataset=rings --plugin={ROOT}/examples/own_model.py",
+    ],
+)
+def test_tasks_and_pieces_on_a_gpu_equal_the_cpus(reader, tmp_path, piece):
+    task = piece.split()[0].partition("=")[2]
+    write_official("cb" if task == "rings" else task, tmp_path / "data")
+    run = [
+        *piece.split(),
+        "--large-model",
+        reader,
+        "--data-dir=data",
+        "--iterations=3",
+        "--lr=1e-4",
+    ]
+    for device in ("cuda", "cpu"):
+        assert call("simulate", *run, "--mu=0.01", "--device", device, "--output-dir", device) == 0
+    assert losses("cuda") == pytest.approx(losses("cpu"), abs=1e-3)
+
+
+@pytest.mark.gpu
+def test_replicas_on_a_gpu_and_a_cpu_agree():
+    model = tiny_model(hidden_size=1024, ffn_dim=8192)
+    benches = Bench(model, device=CUDA), Bench(model)
+    sketches = [sketch(list(bench.weights.exact.values()), 1, 5) for bench in benches]
+    assert odd_ones(sketches, [False, False], steps=0) == []
 
 
 @pytest.mark.gpu

@@ -148,7 +148,9 @@ def test_it_lowers_a_loss_over_several_tokens(pretrained):
     held_out = batch(["opera", "house"])
     before = replica.learner.engine.outcomes(held_out, None)[0].mean()
     for round in range(5):
-        [measured] = measure(replica, Shares(), Instruction(base_round=round, places=[0]))
+        [measured] = measure(
+            replica, Shares(), Instruction(base_round=round, places=[0], directions=40)
+        )
         slopes = fast.aggregate(np.array([measured.steps[0].slopes]))
         replica.apply([Entry(round=round + 1, lr=spec.lr, steps=[Step(slopes=slopes)])])
     assert replica.learner.engine.outcomes(held_out, None)[0].mean() < before - 1

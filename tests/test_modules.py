@@ -156,3 +156,13 @@ def test_any_module_trains_as_plain_sgd_would_and_keeps_its_buffers(reduction):
     torch.testing.assert_close(dict(model.state_dict()), dict(expected), atol=1e-4, rtol=0)
     assert run.summary["final_eval"]["loss"] == pytest.approx(loss(weights), abs=1e-3)
     assert "accuracy" not in run.summary["final_eval"]
+
+
+def test_the_networks_first_values_follow_from_the_seed_alone():
+    torch.manual_seed(7)
+    for name, tensor in Network((1, 28, 28)).named_parameters():
+        layer, part = name.split(".")
+        keys = [oracles.key_at(f"7/network/{layer}/{part}", n) for n in range(tensor.numel())]
+        inputs = {"first": 25, "second": 16 * 25, "last": 32 * 49}[layer]
+        expected = torch.tensor([(key >> 40) / 2**23 - 1 for key in keys]) / inputs**0.5
+        torch.testing.assert_close(tensor.detach().flatten(), expected)

@@ -1,3 +1,5 @@
+from functools import reduce
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ from tests.models import tiny_model
 from zo_fed.config.options import Local, Spec
 from zo_fed.engine.hardware import CPU, choose_hardware
 from zo_fed.engine.loading import load_model, load_tokenizer
+from zo_fed.engine.sketch import sketch
+from zo_fed.federation.agreement import odd_ones
 from zo_fed.tasks.shares import Shares
 from zo_fed.zo.addresses import direction_keys
 from zo_fed.zo.estimators import forward
@@ -89,3 +93,19 @@ def test_a_cpu_without_fast_float16_says_that_it_computes_in_float32(monkeypatch
     assert choose_hardware("bfloat16", Local(device="cpu")).dtype == torch.bfloat16
     assert choose_hardware("float16", Local(device="cpu")).dtype == torch.float32
     assert caplog.messages == ["This CPU has no fast float16, so it computes in float32."]
+
+
+def test_sketches_pass_rounding_and_catch_one_missed_entry():
+    model = tiny_model(hidden_size=256, ffn_dim=4096, num_hidden_layers=5)  # read in two turns
+    stepwise, folded, lacking = (Bench(model) for _ in range(3))
+    steps = [(direction_keys(0, round, 0, 5), np.full(5, 10.0), 5e-6) for round in range(1, 41)]
+    for step in steps:
+        stepwise.weights.advance(Trajectory(0, 0).step(*step), stepwise.directions)
+    for bench, own in ((folded, steps), (lacking, steps[1:])):
+        whole = reduce(lambda trajectory, step: trajectory.step(*step), own, Trajectory(0, 0))
+        bench.weights.advance(whole, bench.directions)
+    for round in (40, 41):
+        sketches = [
+            sketch(list(b.weights.exact.values()), round, 5) for b in (stepwise, folded, lacking)
+        ]
+        assert odd_ones(sketches, [False] * 3, steps=40) == [2]

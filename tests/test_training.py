@@ -19,7 +19,6 @@ from zo_fed.federation.checkpoints import replay
 from zo_fed.federation.ledger import Ledger
 from zo_fed.tasks.catalog import TASKS
 from zo_fed.tasks.shares import Shares
-from zo_fed.zo import rge
 
 
 @pytest.mark.parametrize(
@@ -168,7 +167,7 @@ def test_the_calibrated_rate_follows_autograds_fisher_trace_and_is_stored(tiny, 
         for loss in oracles.stock_losses(model, batch)
     ]
     trace = np.mean([sum(part.square().sum() for part in gradient) for gradient in gradients])
-    assert spec.lr == pytest.approx(rge.learning_rate(trace, 5, 0), rel=0.5)
+    assert spec.lr == pytest.approx(0.02 * 5 / trace, rel=0.5)
 
     assert call("simulate", "--iterations=3", "--output-dir=run") == 0
     assert "Calibrat" not in capsys.readouterr().out

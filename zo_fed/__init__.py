@@ -8,7 +8,13 @@ __version__ = "0.1.0"
 # The Python interface, by the module that holds each name. It is imported on first use, because
 # the master must start without torch.
 _INTERFACE = {
-    "api": ("simulate", "train", "load_model", "Run", "register_task"),
+    "api": ("simulate", "train", "load_model", "Run"),
+    "registry": (
+        "register_task",
+        "register_aggregator",
+        "register_estimator",
+        "register_directions",
+    ),
     "tasks.task": ("TextTask", "ModuleTask"),
     "errors": ("RunError", "InputError"),
 }

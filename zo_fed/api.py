@@ -12,18 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zo_fed.config.names import CHOICES
 from zo_fed.config.options import Local, Spec
 from zo_fed.config.sources import read_options
-from zo_fed.errors import InputError
 from zo_fed.federation.checkpoints import Round, finished_replica
 from zo_fed.federation.folder import METRICS, SUMMARY
 from zo_fed.launch import simulation
+from zo_fed.registry import register_task
 from zo_fed.report.logs import logging_to, screen
-from zo_fed.tasks.catalog import TASKS
-from zo_fed.tasks.task import ModuleTask, TextTask
-
-_BUILT_IN = {option: tuple(names) for option, names in CHOICES.items()}
+from zo_fed.tasks.task import ModuleTask
 
 
 @dataclass(frozen=True)
@@ -73,19 +69,6 @@ def train(
     run = simulate(dataset="module", **options | unscored)
     model.load_state_dict(load_model(run, device=options.get("device", "auto")).state_dict())
     return run
-
-
-def register_task(name: str, task: TextTask | ModuleTask) -> None:
-    _register("dataset", TASKS, name, task)
-
-
-def _register(option: str, table: dict[str, Any], name: str, value: object) -> None:
-    # A stored run names what it used, so a built-in name must always mean the same.
-    if name in _BUILT_IN[option]:
-        raise InputError(f'"{name}" is built in; register yours under another name')
-    table[name] = value
-    if name not in CHOICES[option]:
-        CHOICES[option].append(name)
 
 
 def _options(options: dict[str, Any], config: str | Path | None = None) -> tuple[Spec, Local]:

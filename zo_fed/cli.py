@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from zo_fed import __version__
-from zo_fed.config.names import suggestion
-from zo_fed.config.options import Local, Spec, flag
+from zo_fed.config.names import flag, suggestion
+from zo_fed.config.options import Local, Spec
 from zo_fed.config.sources import FIELDS, add_flags, read_options
 from zo_fed.errors import InputError, RunError
 from zo_fed.launch.signals import interrupt, on_signal, run_until_signalled

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 IMAGE_TASKS = ("mnist", "fashion", "cifar10")
+FIRST_ORDER = ("fedavg", "fedadam", "fedadagrad", "fedyogi")
 
 # By option. A plugin adds to these as it registers what they stand for.
 CHOICES = {
@@ -11,6 +12,9 @@ CHOICES = {
         *("sst2", "cb", "rte", "wic", "wsc", "boolq", "multirc", "copa", "qqp"),
         *("squad", "drop", "xsum", *IMAGE_TASKS, "custom", "demo"),
     ],
+    "grad_estimate_method": ["rge-forward", "rge-central"],
+    "perturbation": ["gaussian", "rademacher", "lowrank"],
+    "aggregation": ["mean", "median", "trim", "krum"],
 }
 
 OPT = {
@@ -30,6 +34,10 @@ MODELS = {
     },
     "smollm3-3b": "HuggingFaceTB/SmolLM3-3B",
 }
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

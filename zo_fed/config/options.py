@@ -6,31 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from zo_fed.config.names import CHOICES, IMAGE_TASKS, MODELS, suggestion
+from zo_fed.config import rules
+from zo_fed.config.names import FIRST_ORDER, MODELS, flag
 from zo_fed.config.templates import columns_of, parse_answers
 from zo_fed.errors import InputError
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 
-# A reply carries one float32 per step and direction, and must fit well within a gRPC message.
-MAX_SLOPES = 65_536
-# A step holds each example's slope along each direction, several times over, in float64.
-MAX_LOSSES = 2**24
 FINGERPRINT = "^[0-9a-f]{32}$"
-
-# 150 directions are as many as fit 2 KB a round. Probes are relative to the weights' size there.
-_FAST_DEFAULTS = {"num_pert": 150, "perturbation": "lowrank", "mu": 0.1, "lr": 0.6}
-
-# The published set-up cuts SST-2's prompts short. Other tasks' may be as long as the model allows.
-_SHORT_PROMPTS = ("sst2", "demo")
-_CLASHES = [
-    ("method=fast", "lora", "fast has low-rank directions of its own, and as little state"),
-    ("method=fast", "objective=metric", "a metric has no curvature"),
-    ("data-mode=own", "no-iid", "clients that hold their own data split none"),
-    ("data-mode=own", "split-column", "clients that hold their own data split none"),
-    ("no-iid", "split-column", "each is a way to split the data"),
-]
-_FOR_TEXT = ("prompt", "answers", "label_column", "split_column", "lora")
 
 
 def _locate_model(name: str) -> str:
@@ -61,8 +44,9 @@ def option(default: Any, help: str, **limits: Any) -> Any:
     return Field(default, description=help, **limits)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def state_folder() -> Path:
+    """For what a user's runs share."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "zo-fed")
 
 
 class Options(BaseModel):
@@ -137,8 +121,10 @@ class Spec(Options):
     num_sample_clients: int = option(2, "Clients sampled in each round.", ge=1)
     local_update_steps: int = option(1, "Steps that a client takes in a round.", ge=1)
     train_batch_size: int = option(32, "Examples in a client's step.", ge=1)
-    method: Literal["rge", "fast"] = option(
-        "rge", "rge is DeComFL as published. fast takes Gauss-Newton steps along cheap directions."
+    method: Literal["rge", "fast", "hiso", "fedavg", "fedadam", "fedadagrad", "fedyogi"] = option(
+        "rge",
+        "rge is DeComFL as published. fast takes Gauss-Newton steps along cheap directions. hiso "
+        "scales directions by past updates. The rest are first-order baselines, for `simulate`.",
     )
     trainable: str | None = option(
         None,
@@ -146,11 +132,14 @@ class Spec(Options):
         "Default: all; with fast, the query, output and MLP matrices of the upper half.",
         max_length=2000,
     )
-    num_pert: int = option(5, "Directions in a step (with fast, 150 by default).", ge=1)
-    grad_estimate_method: Literal["rge-forward", "rge-central"] = option(
-        "rge-forward", "Forward or central differences."
+    num_pert: int = option(
+        5, "Directions in a step (by default 50 for images, and 150 with fast).", ge=1
     )
-    perturbation: Literal["gaussian", "rademacher", "lowrank"] = option(
+    final_num_pert: int | None = option(
+        None, "Directions in the last round, to which their number grows evenly.", ge=1
+    )
+    grad_estimate_method: str = option("rge-forward", "Forward or central differences.")
+    perturbation: str = option(
         "gaussian", "The family of directions (with fast, lowrank by default)."
     )
     rank: int = option(1, "Rank of a low-rank direction in each matrix.", ge=1, le=256)
@@ -160,8 +149,49 @@ class Spec(Options):
     lr: float | None = option(
         None, "Learning rate. Default: calibrated; with fast, 0.6 of a Gauss-Newton step.", ge=0
     )
+    lr_schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant", "How the rate falls after the warm-up (for images, linear by default)."
+    )
+    warmup_iterations: int = option(0, "Rounds in which the rate rises evenly.", ge=0)
+    optimizer: Literal["sgd", "adam"] = option("sgd", "The update rule, as in torch.optim.")
     momentum: float = option(0.0, "Momentum, as in torch.optim.SGD.", ge=0, lt=1)
     weight_decay: float = option(0.0, "Weight decay, as in torch.optim.SGD.", ge=0)
+    beta1: float = option(0.9, "Smoothing of the mean, for Adam and FedOpt.", ge=0, lt=1)
+    beta2: float = option(0.999, "Smoothing of the squares, for Adam and FedOpt.", ge=0, lt=1)
+    hessian_smooth: float = option(0.95, "Smoothing of hiso's squared updates.", ge=0, le=1)
+    server_lr: float | None = option(
+        None, "A first-order server's rate. Default: 1 for fedavg, else 2e-5 (images: 0.003).", gt=0
+    )
+    aggregation: str = option("mean", "How the master combines the clients' slopes.")
+    num_byz: int | None = option(
+        None,
+        "Faulty clients that trim and krum withstand, and that --byz-type simulates. "
+        "Default: a quarter of those sampled.",
+        ge=0,
+    )
+    byz_type: Literal["gaussian", "sign", "trim", "krum"] | None = option(
+        None, "Simulate this attack by the first --num-byz clients."
+    )
+    compression: Literal["none", "quantization", "sign"] = option(
+        "none", "Send and store slopes in a few bits without bias, or as a vote of signs."
+    )
+    compression_bits: int | None = option(None, "Bits a slope. Default: 8.", ge=1, le=8)
+    aggregation_mode: Literal["sync", "async"] = option(
+        "sync", "Whether a round waits for all its clients, or takes late replies in a later one."
+    )
+    commit_replies: int | None = option(
+        None, "Replies with which an async round ends. Default: half of those sampled.", ge=1
+    )
+    max_staleness: int = option(16, "Rounds by which an async reply may be late.", ge=0)
+    dp_epsilon: float | None = option(
+        None,
+        "Make each example differentially private. On a client: its own budget, over all runs.",
+        gt=0,
+    )
+    dp_delta: float | None = option(None, "The guarantee's delta. Default: 1e-5.", gt=0, lt=1)
+    dp_clip: float | None = option(
+        None, "The largest root mean square of one example's slopes. Default: 1.", gt=0
+    )
     eval_iterations: int = option(25, "Rounds between evaluations; 0 for none.", ge=0)
     eval_examples: int | None = option(
         None, "Score a fixed, seeded sample of this size. Default: all.", ge=1
@@ -173,70 +203,28 @@ class Spec(Options):
         pattern=FINGERPRINT,
     )
 
-    def check(self) -> None:
-        """Refuse given options that cannot hold together, whatever the others turn out to be."""
-        given = self.model_fields_set
-        for name, known in CHOICES.items():
-            if (value := getattr(self, name)) not in known:
-                raise InputError(
-                    f"{flag(name)}={value!a} is not one of {', '.join(known)}, or of a --plugin"
-                    + suggestion(value.lower(), known)
-                )
-        for first, second, reason in _CLASHES:
-            if self._has(first) and self._has(second):
-                raise InputError(f"--{first} and --{second} do not go together: {reason}")
-        if self.dataset in IMAGE_TASKS:
-            self.check_for_module()
-        if self.answers and self.dataset in ("squad", "drop", "xsum"):
-            raise InputError(f"--answers: {self.dataset} generates text, and has no labels")
-        if {"num_clients", "num_sample_clients"} <= given and (
-            self.num_sample_clients > self.num_clients
-        ):
-            raise InputError(
-                f"--num-sample-clients={self.num_sample_clients} is more than "
-                f"--num-clients={self.num_clients}"
-            )
-        if {"rank", "perturbation"} <= given and self.rank > 1 and self.perturbation != "lowrank":
-            raise InputError(f"--rank={self.rank} needs --perturbation=lowrank")
-        if self.method == "fast" and self.lr and self.lr < 1e-3:
-            raise InputError(
-                f"--lr={self.lr:g} would not move the model: with --method=fast it is a share of a "
-                "Gauss-Newton step. Leave out --lr, --mu and --num-pert for that method's defaults"
-            )
-        if self.num_pert * self.local_update_steps > MAX_SLOPES:
-            raise InputError(f"--num-pert times --local-update-steps is over {MAX_SLOPES:,}")
-        if self.num_pert * self.train_batch_size > MAX_LOSSES:
-            raise InputError(f"--num-pert times --train-batch-size is over {MAX_LOSSES:,}")
+    @property
+    def most_directions(self) -> int:
+        return max(self.num_pert, self.final_num_pert or 0)
 
-    def check_for_module(self) -> None:
-        if name := next((name for name in _FOR_TEXT if getattr(self, name)), None):
-            raise InputError(f"{flag(name)} is for language models, and {self.dataset} has none")
+    @property
+    def most_groups(self) -> int:
+        """The rounds whose directions one entry may hold."""
+        if self.aggregation_mode == "sync":
+            return 1
+        return min(self.num_sample_clients, self.max_staleness + 1)
 
-    def _has(self, setting: str) -> bool:
-        """Such as "method=fast", "no-iid" or "lora"."""
-        name, _, value = setting.replace("-", "_").partition("=")
-        if name.startswith("no_"):
-            return not getattr(self, name[3:])
-        return bool(getattr(self, name) == value if value else getattr(self, name))
+    @property
+    def delta(self) -> float:
+        return self.dp_delta or rules.DELTA
 
     def resolved(self, *, separate: bool = False) -> "Spec":
         """The spec of a new run: every option set, the defaults that depend on others too.
 
         `separate` is for a master whose participants are started by hand.
         """
-        given = self.given()
-        splits = "dirichlet_alpha" in given or self.split_column or not self.iid
-        own = separate and self.dataset == "custom" and not splits
-        dependent = {
-            "num_sample_clients": min(self.num_sample_clients, self.num_clients),
-            "max_length": 31 if self.dataset in _SHORT_PROMPTS else None,
-            "data_mode": "own" if own else "common",
-            "iid": "dirichlet_alpha" not in given,
-            "lora": any(name.startswith("lora_") for name in given),
-        }
-        by_method = _FAST_DEFAULTS if self.method == "fast" else {}
-        spec = Spec(**{**self.model_dump(), **dependent, **by_method, **given})
-        spec.check()
+        spec = Spec(**self.model_dump() | rules.dependent_defaults(self, separate) | self.given())
+        rules.check_whole(spec)
         return spec
 
     def conflict(self, given: dict[str, Any], *, free: tuple[str, ...] = ()) -> str | None:
@@ -301,6 +289,11 @@ class Local(Options):
         "with --min-clients before it starts.",
         ge=0,
     )
+    dp_record: Folder | None = option(
+        None,
+        "Where a client with its own --dp-epsilon records what it has spent. "
+        "Default: a file for its --data-dir, under ~/.local/state/zo-fed.",
+    )
     max_restarts: int = option(3, "How often `run` starts each crashed process again.", ge=0)
     eval_wait: float = option(
         60, "Seconds that a master waits for an absent evaluator after the last round.", ge=0
@@ -329,3 +322,5 @@ class Local(Options):
             raise InputError(
                 f"--min-clients={self.min_clients} is more than --num-clients={spec.num_clients}"
             )
+        if self.offload and spec.method in ("hiso", *FIRST_ORDER):
+            raise InputError(f"--method={spec.method} needs its state on the device, not --offload")

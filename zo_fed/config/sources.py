@@ -10,9 +10,10 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from zo_fed.config.names import CHOICES, suggestion
-from zo_fed.config.options import Local, Spec, flag
+from zo_fed.config.names import CHOICES, flag, suggestion
+from zo_fed.config.options import Local, Spec
 from zo_fed.config.plugins import load_plugins
+from zo_fed.config.rules import check_given
 from zo_fed.errors import InputError
 
 FIELDS = Spec.model_fields | Local.model_fields
@@ -85,7 +86,7 @@ def read_options(
             reason = f"expected: {FIELDS[name].description}"
         raise InputError(f"{source}={value} is not valid: {reason}") from None
     load_plugins(local.plugin)
-    spec.check()
+    check_given(spec)
     return spec, local
 
 

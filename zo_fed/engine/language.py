@@ -1,13 +1,15 @@
 """A language model with its task: from the losses of token sequences to those of questions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from zo_fed.config.options import Spec
 from zo_fed.engine import lora, trainable
@@ -79,6 +81,29 @@ class LanguageLearner:
             questions += batch.questions
             predictions += labels if self._task.answers else self._predict(batch, None)[0]
         return np.concatenate(losses), self._task.metrics(questions, predictions)
+
+    def stock_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The batch's mean loss through Transformers' own forward, for backpropagation."""
+
+        def left_padded(rows: Iterable[Sequence[int]]) -> Tensor:
+            padded = pad_sequence([torch.tensor(row) for row in rows], True, -1, "left")
+            return padded.to(self._hardware.device)
+
+        tokens = left_padded(example.tokens for example in batch.examples)
+        targets = left_padded(example.targets for example in batch.examples)
+        logits = model(
+            input_ids=tokens.clamp(min=0),
+            attention_mask=(tokens >= 0).long(),
+            position_ids=((tokens >= 0).cumsum(1) - 1).clamp(min=0),
+            logits_to_keep=targets.shape[1],
+            use_cache=False,
+        ).logits
+        logits = logits[..., list(batch.answers)] if batch.answers else logits
+        losses = cross_entropy(logits.mT, targets, ignore_index=-1, reduction="none").sum(1)
+        if len(batch.examples) == len(batch):
+            return (losses / (targets >= 0).sum(1)).mean()
+        labels = targets.new_tensor([question.label for question in batch.questions])
+        return cross_entropy(-losses.view(len(batch), -1), labels)
 
     def finished(self, dtype: torch.dtype, merge: bool) -> Any:
         """The model for use outside: a PEFT model if it has an adapter, unless that is merged."""

@@ -82,6 +82,10 @@ class ModuleLearner:
         metrics = {"accuracy": torch.cat(hits).cpu().double().mean().item()} if hits else {}
         return torch.cat(losses).cpu().double().numpy(), metrics
 
+    def stock_loss(self, model: nn.Module, batch: Pairs) -> Tensor:
+        inputs, targets = self._collate(batch)
+        return self._task.loss(_call(model, inputs), targets).mean()
+
     def finished(self, dtype: torch.dtype, merge: bool) -> nn.Module:
         return self.model.to(dtype)
 
@@ -117,7 +121,7 @@ class ModuleLearner:
             with torch.autocast(
                 hardware.device.type, hardware.dtype, hardware.dtype != torch.float32, False
             ):
-                output = shell(**own) if isinstance(own, dict) else shell(own)
+                output = _call(shell, own)
             yield tree_map_only(Tensor, self._placed, output)
 
     def _shell(self) -> nn.Module:
@@ -145,6 +149,10 @@ class ModuleLearner:
         picks = (itemgetter(slice(at, at + 1)) for at in range(count))
         alone = (tree_map_only(Tensor, pick, (output, targets)) for pick in picks)
         return torch.stack([self._task.loss(*pair) for pair in alone])
+
+
+def _call(model: nn.Module, inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, dict) else model(inputs)
 
 
 def _hits(output: Any, targets: Any) -> Tensor | None:

@@ -55,12 +55,12 @@ def _shared(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -
 def _in_turn(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:
     """Form each probe's weights in one buffer, which stays in cache for its product."""
     assert overlay.probes is not None
-    draw, base = overlay.probes.draw, overlay.base(product.weight)
+    probes, base = overlay.probes, overlay.base(product.weight)
     buffer = torch.empty_like(base, dtype=dtype)
     biases = overlay.copies(product.bias).to(dtype).expand(len(x), 1, -1) if product.bias else None
 
     def output(copy: int) -> Tensor:
-        probed = draw.added(product.weight, copy, base, buffer)
+        probed = probes.added(product.weight, copy, base, buffer)
         bias = None if biases is None else biases[copy, 0]
         return linear(x[copy].to(dtype), product.oriented(probed), bias, product.activation)
 

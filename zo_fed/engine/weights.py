@@ -1,6 +1,6 @@
-"""A replica's weights, and the one function that writes them."""
+"""A replica's weights, and the update rules that write them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,9 @@ from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.kernels import linear
 from zo_fed.engine.workers import spread
 from zo_fed.zo.directions import Directions, Terms, as_matrix
-from zo_fed.zo.update import Combination, Trajectory
+from zo_fed.zo.update import Adam, Combination, Trajectory
+
+_EPSILON = 1e-8
 
 
 class Weights:
@@ -26,6 +28,8 @@ class Weights:
         self.exact: dict[str, Tensor] = {}
         self.working: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}  # momentum; empty until a step has some
+        self._moments: dict[str, tuple[Tensor, Tensor]] = {}
+        self._adam_steps = 0
         for name, parameter in model.named_parameters():
             self.exact[name] = self.working[name] = parameter.data.view(as_matrix(parameter.shape))
             if parameter.is_cpu:
@@ -45,19 +49,55 @@ class Weights:
         )
 
         def write(name: str) -> None:
-            weight, working = self.exact[name], self.working[name]
             # Both are combinations of the old weights and the old buffer.
             new_buffer = self.combined(name, buffer, buffer_terms) if buffer_terms else None
             # Decay joins the change before that is added: 1 - lr * decay alone rounds to 1.
             for rows, values in self.combine(name, change, change_terms):
-                weight[rows].add_(values)
+                self.exact[name][rows].add_(values)
             if new_buffer is not None:
                 self.buffers[name] = new_buffer
-            if working is not weight:
-                working.copy_(weight)
 
-        largest_first = sorted(directions.names, key=lambda name: -self.exact[name].numel())
-        spread(write, largest_first, self._workers)
+        self._write_each(write, directions.names)
+
+    def advance_adam(self, estimate: Terms, lr: float, adam: Adam) -> None:
+        """One step of `torch.optim.Adam`. It is not linear, so each takes a pass of its own."""
+        self._adam_steps += 1
+        of_mean, of_squares = (1 - beta**self._adam_steps for beta in (adam.beta1, adam.beta2))
+
+        def write(name: str) -> None:
+            weight = self.exact[name]
+            if name not in self._moments:
+                self._moments[name] = torch.zeros_like(weight), torch.zeros_like(weight)
+            for rows, gradient in estimate.sums(name, linear):
+                mean, squares = (moment[rows] for moment in self._moments[name])
+                if adam.weight_decay:
+                    gradient.add_(weight[rows], alpha=adam.weight_decay)
+                mean.lerp_(gradient, 1 - adam.beta1)
+                squares.lerp_(gradient.square_(), 1 - adam.beta2)
+                size = torch.sqrt(squares, out=gradient).add_(_EPSILON * of_squares**0.5)
+                weight[rows].addcdiv_(mean, size, value=-lr * of_squares**0.5 / of_mean)
+
+        self._write_each(write, estimate.names)
+
+    def precondition(self, estimate: Terms, directions: Directions, smoothing: float) -> None:
+        """HiSo's H, from 1, takes in a gradient estimate. Directions keep 1 / sqrt(H)."""
+
+        def write(name: str) -> None:
+            if name not in directions.stretches:
+                directions.stretches[name] = torch.ones_like(self.exact[name])
+            for rows, gradient in estimate.sums(name):
+                stretch = directions.stretches[name][rows]
+                stretch.pow_(-2).lerp_(gradient.square_().add_(_EPSILON), 1 - smoothing).rsqrt_()
+
+        self._write_each(write, estimate.names)
+
+    def _write_each(self, write: Callable[[str], None], names: Iterable[str]) -> None:
+        def whole(name: str) -> None:
+            write(name)
+            if self.working[name] is not self.exact[name]:
+                self.working[name].copy_(self.exact[name])
+
+        spread(whole, sorted(names, key=lambda name: -self.exact[name].numel()), self._workers)
 
     def combined(self, name: str, combination: Combination, terms: Terms) -> Tensor:
         return torch.cat([values for _, values in self.combine(name, combination, terms)])

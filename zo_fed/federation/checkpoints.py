@@ -8,14 +8,17 @@ from typing import Literal
 import torch
 from safetensors import SafetensorError
 
+from zo_fed.config.names import CHOICES, FIRST_ORDER
 from zo_fed.config.options import Local, Spec
 from zo_fed.engine.hardware import choose_hardware
 from zo_fed.errors import InputError, RunError, first_line
+from zo_fed.federation.baseline import Baseline
 from zo_fed.federation.evaluator import score
 from zo_fed.federation.folder import recorded_data_dir
 from zo_fed.federation.ledger import Ledger, Line, score_line
 from zo_fed.federation.replica import Replica
 from zo_fed.report.progress import headline
+from zo_fed.tasks.shares import Shares
 from zo_fed.tasks.splits import validation_batches
 
 Round = int | Literal["best"] | None  # None is the last
@@ -32,7 +35,13 @@ def replay(run: Path, round: Round, changes: Spec, local: Local) -> Replica:
                 f"--large-model: the base weights or tokenizer of {spec.large_model} differ from "
                 "the run's"
             )
-        replica.apply(ledger.entries(through))
+        if spec.method in FIRST_ORDER:
+            trained = ledger.spec().resolved()
+            data = recorded_data_dir(run, trained.dataset)
+            shares = Shares(trained, data, replica.learner.tokenizer)
+            Baseline(replica, shares).take(ledger.entries(through))
+        else:
+            replica.apply(ledger.entries(through))
     return replica
 
 
@@ -68,10 +77,13 @@ def export_checkpoint(
 
 
 def _changed(spec: Spec, changes: Spec) -> Spec:
-    """Another task comes with its own prompt and length."""
+    """The run's spec with changes. Another task comes with its own prompt and length."""
     options, given = spec.given(), changes.given()
     if given.get("dataset", spec.dataset) != spec.dataset:
         for name in ("prompt", "answers", "label_column", "max_length"):
+            options.pop(name, None)
+    for name in ("aggregation", "grad_estimate_method"):  # whose plugins a replay does not need
+        if options.get(name) not in CHOICES[name]:
             options.pop(name, None)
     return Spec(**options | given).resolved()
 

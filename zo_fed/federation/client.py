@@ -9,12 +9,14 @@ import numpy as np
 
 from zo_fed.engine.overlay import Probes
 from zo_fed.federation.replica import Replica
+from zo_fed.federation.steps import as_step
 from zo_fed.protocol import Instruction, Measurement, Step
 from zo_fed.tasks.batches import Batch, Pairs
 from zo_fed.tasks.shares import Shares
 from zo_fed.zo import addresses, rge
 from zo_fed.zo.addresses import Keys
 from zo_fed.zo.estimators import ESTIMATORS, Array
+from zo_fed.zo.privacy import Mechanism
 from zo_fed.zo.update import Trajectory
 
 
@@ -35,24 +37,54 @@ def _local_steps(
     measurements = [Measurement(place=place) for place in places]
     trajectory = replica.at_rest()
     for step in range(spec.local_update_steps):
-        keys = addresses.direction_keys(spec.seed, round, step, spec.num_pert)
+        keys = addresses.direction_keys(spec.seed, round, step, instruction.directions)
         batches = [shares.batch(round, place, step) for place in places]
         estimates = _estimate(replica, batches, keys, trajectory)
-        for measurement, batch, (losses, slopes, passes) in zip(
+        for own, batch, (losses, slopes, passes) in zip(
             measurements, batches, estimates, strict=True
         ):
             if not np.isfinite(slopes).all():  # for the master to refuse
                 losses, slopes = np.full_like(losses, np.inf), np.zeros_like(slopes)
             report = method.report(losses, slopes)
-            measurement.steps.append(Step(slopes=report))
-            measurement.loss += losses.mean() / spec.local_update_steps
-            measurement.forward_passes += passes
-            measurement.cut += batch.cut
+            own.steps.append(as_step(report, spec, own.place, round, step))
+            own.loss += losses.mean() / spec.local_update_steps
+            own.forward_passes += passes
+            own.cut += batch.cut
         if step + 1 < spec.local_update_steps:
-            trajectory = trajectory.step(
-                keys, method.aggregate(report[None], np.ones(1)), instruction.lr
-            )
+            alone = method.aggregate(report[None], np.ones(1)) if method.aggregate else report
+            trajectory = trajectory.step(keys, alone, instruction.lr)
     return measurements
+
+
+def measure_privately(
+    replica: Replica, shares: Shares, instruction: Instruction, place: int, mechanism: Mechanism
+) -> Measurement:
+    """Of the data, the measurement holds only what the mechanism has released."""
+    spec, round, (split, share) = replica.spec, instruction.base_round + 1, shares.of(place)
+    assert spec.dp_clip
+    own, trajectory = Measurement(place=place), replica.at_rest()
+    for step in range(spec.local_update_steps):
+        keys = addresses.direction_keys(spec.seed, round, step, instruction.directions)
+        losses, slopes = np.zeros(0), np.zeros((len(keys), 0))
+        if picks := share[mechanism.sample(len(share))].tolist():
+            [(losses, slopes, _)] = _estimate(replica, [split.batch(picks)], keys, trajectory)
+        loss, report = mechanism.release(losses, slopes, spec.dp_clip, spec.train_batch_size)
+        own.steps.append(as_step(report, spec, place, round, step))
+        own.loss += loss / spec.local_update_steps
+        own.forward_passes += spec.train_batch_size * _count_probes(replica, keys)
+        trajectory = trajectory.step(keys, report, instruction.lr)
+    return own
+
+
+def _count_probes(replica: Replica, keys: Keys) -> int:
+    asked: list[Array] = []
+
+    def no_losses(keys: Keys, lengths: Array) -> Array:
+        asked.append(lengths)
+        return np.zeros((len(keys), 1))
+
+    ESTIMATORS[replica.spec.grad_estimate_method](no_losses, keys, replica.spec.mu)
+    return sum(map(len, asked))
 
 
 def _curvature(replica: Replica, shares: Shares, place: int) -> Measurement:

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Self
@@ -15,7 +15,8 @@ from zo_fed.federation.checks import is_finite
 from zo_fed.federation.peer import Peer
 from zo_fed.federation.roster import Roster
 from zo_fed.protocol import Instruction, Measurement, Reply
-from zo_fed.zo.addresses import choose, shuffle
+from zo_fed.zo.addresses import shuffle
+from zo_fed.zo.schedules import sampled
 
 log = logging.getLogger(__name__)
 
@@ -34,52 +35,63 @@ class Quorum:
         return cls(fewest, min(fewest, spec.num_sample_clients), local.round_timeout or math.inf)
 
 
+@dataclass(frozen=True)
+class Answer:
+    peer: Peer
+    round: int  # that it was asked in
+    measurement: Measurement
+
+
 class Collection:
-    """The sampled clients are asked first. Others stand in for those that are away or fail."""
+    """The sampled clients are asked first. Others stand in for those that are away or fail.
 
-    def __init__(
-        self, roster: Roster, spec: Spec, quorum: Quorum, instruction: Instruction
-    ) -> None:
+    An asynchronous round ends as soon as it has its answers, and hands on its open requests.
+    """
+
+    def __init__(self, roster: Roster, spec: Spec, quorum: Quorum) -> None:
         self._roster, self._spec, self._quorum = roster, spec, quorum
-        self._instruction, self._round = instruction, instruction.base_round + 1
-        self._sampled = choose(
-            spec.num_sample_clients, spec.num_clients, spec.seed, "clients", self._round
-        )
-        self._asked: dict[Peer, asyncio.Future[Reply | None]] = {}
-        self._open: set[int] = set()  # the places of those
-        self._measured: dict[int, tuple[Peer, Measurement]] = {}
-        # Asking these again would give the same, so they count as having answered.
-        self._not_finite: dict[int, Peer] = {}
-        self._deadline = math.inf
-        self.sketch: Sequence[float] = ()  # on which the contributors agreed
+        # The open requests, each with its places.
+        self._asked: dict[Peer, tuple[list[int], asyncio.Future[Reply | None]]] = {}
 
-    async def run(self, on_shortage: Callable[[], None]) -> list[Measurement]:
+    async def run(self, instruction: Instruction, on_shortage: Callable[[], None]) -> list[Answer]:
         """In the order of their places. There are none if no client's was finite."""
+        spec, quorum = self._spec, self._quorum
+        hands_on = spec.aggregation_mode == "async" and instruction.kind == Instruction.MEASURE
+        needed = min(quorum.answers, spec.commit_replies or 1) if hands_on else quorum.answers
+        self._instruction, self._round = instruction, instruction.base_round + 1
+        self._sampled = sampled(spec, self._round)
+        self._answers: dict[int, Answer] = {}
+        # Asking these again would give the same, so they count as having answered.
+        self._not_finite: dict[int, Answer] = {}
+        self._deadline = -math.inf if hands_on else math.inf
         while True:
             self._take_replies()
-            self._ask()
-            late = time.monotonic() >= self._deadline
-            enough = len(self._measured) + len(self._not_finite) >= self._quorum.answers
-            if enough and (not self._asked or (late and self._measured)):
+            now = time.monotonic()
+            late = now >= self._deadline and bool(self._answers)
+            enough = len(self._answers) + len(self._not_finite) >= needed
+            if not (enough and late):
+                self._ask()
+            if enough and (late or not self._asked):
                 if self._drop_drifted():
                     continue
                 break
             if not self._asked:
                 on_shortage()
-            timed = not late and self._deadline < math.inf
-            await self._roster.change(self._deadline - time.monotonic() if timed else None)
+            left = self._deadline - now
+            await self._roster.change(left if 0 < left < math.inf else None)
 
-        if self._open:
-            stragglers = self._roster.name(sorted(self._open))
-            log.info("Round %d ended without %s (--round-timeout)", self._round, stragglers)
-        for peer in self._asked:
-            peer.withdraw()
-        self.sketch = next((peer.sketch for peer, _ in self._measured.values()), ())
-        return [self._measured[place][1] for place in sorted(self._measured)]
+        if self._asked and not hands_on:
+            stragglers = sorted(place for places, _ in self._asked.values() for place in places)
+            names = self._roster.name(stragglers)
+            log.info("Round %d ended without %s (--round-timeout)", self._round, names)
+            while self._asked:
+                self._asked.popitem()[0].withdraw()
+        return [self._answers[place] for place in sorted(self._answers)]
 
     def _ask(self) -> None:
-        lacking = len(self._sampled) - len(self._measured) - len(self._open)
-        if not lacking or len(self._roster.present) < self._quorum.present:
+        busy = sum(len(places) for places, _ in self._asked.values())
+        lacking = len(self._sampled) - len(self._answers) - busy
+        if lacking <= 0 or len(self._roster.present) < self._quorum.present:
             return
         held: dict[Peer, list[int]] = defaultdict(list)
         for place in islice(filter(self._is_free, self._candidates()), lacking):
@@ -87,41 +99,41 @@ class Collection:
         for peer, places in held.items():
             instruction = Instruction(places=places)
             instruction.MergeFrom(self._instruction)
-            self._asked[peer] = peer.ask(instruction)
-            self._open.update(places)
+            self._asked[peer] = places, peer.ask(instruction)
             self._deadline = min(self._deadline, time.monotonic() + self._quorum.seconds)
 
     def _candidates(self) -> Iterator[int]:
         yield from self._sampled
-        sampled = set(self._sampled)
+        first = set(self._sampled)
         others = shuffle(self._spec.num_clients, self._spec.seed, "stand-ins", self._round)
-        yield from (place for place in others.tolist() if place not in sampled)
+        yield from (place for place in others.tolist() if place not in first)
 
     def _is_free(self, place: int) -> bool:
-        answered = place in self._measured or place in self._not_finite
+        answered = place in self._answers or place in self._not_finite
         return place in self._roster.present and not (
             answered or self._roster.seated[place].request
         )
 
     def _take_replies(self) -> None:
-        for peer in [peer for peer, reply in self._asked.items() if reply.done()]:
-            reply = self._asked.pop(peer).result()
-            self._open.difference_update(peer.places)
-            for measurement in reply.measurements if reply else ():
-                if is_finite(measurement):
-                    self._measured[measurement.place] = peer, measurement
+        for peer in [peer for peer, (_, reply) in self._asked.items() if reply.done()]:
+            if (reply := self._asked.pop(peer)[1].result()) is None:
+                continue
+            for measurement in reply.measurements:
+                answer, place = Answer(peer, reply.base_round + 1, measurement), measurement.place
+                refused = f"Refused client {place}'s reply for round {answer.round}"
+                if self._round - answer.round > self._spec.max_staleness:
+                    log.info("%s: it is later than --max-staleness", refused)
+                elif is_finite(measurement):
+                    self._answers[place] = answer
                 else:
-                    self._not_finite[measurement.place] = peer
-                    log.info(
-                        "Refused client %d's reply for round %d: it is not finite",
-                        *(measurement.place, self._round),
-                    )
+                    self._not_finite[place] = answer
+                    log.info("%s: it is not finite", refused)
 
     def _drop_drifted(self) -> bool:
-        answered = {place: peer for place, (peer, _) in self._measured.items()} | self._not_finite
-        drifted = self._roster.drifted(self._round - 1, answered.values())
-        dropped = [place for place, peer in answered.items() if peer in drifted]
+        answered = self._answers | self._not_finite
+        self._roster.compare(self._round - 1, [answer.peer for answer in answered.values()])
+        dropped = [place for place, answer in answered.items() if answer.peer.drifted]
         for place in dropped:
-            self._measured.pop(place, None)
+            self._answers.pop(place, None)
             self._not_finite.pop(place, None)
         return bool(dropped)

@@ -31,7 +31,8 @@ class DivergenceWatch:
             return RunError(f"{symptom}; try a smaller --mu, or --model-dtype=float32")
         # A round's loss is measured before its step, on the weights of the round before.
         rounds = range(self._ledger.rounds, 0, -1)
-        good = next(r for r in rounds if self._ledger.round_line(r)["loss"] <= self._limit(_GOOD))
+        losses = ((round, self._ledger.round_line(round)["loss"]) for round in rounds)
+        good = next((round for round, loss in losses if loss <= self._limit(_GOOD)), 1)
         return RunError(
             f"the run diverged and stopped after round {self._ledger.rounds}: {symptom}. Start a "
             f"new one with a lower --lr; `zo-fed export --round={good - 1}` has its last good round"

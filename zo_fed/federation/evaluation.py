@@ -80,7 +80,8 @@ class Evaluation:
                 roster.refuse(peer, Refusal(f"it is past round {round}", Goodbye.REBUILD))
             elif reply := await peer.ask(Instruction(kind=Instruction.SCORE, base_round=round)):
                 agreed = self._ledger.round_line(round + 1).get("base_sketch", ())
-                if peer not in roster.drifted(round, [peer], agreed):
+                roster.compare(round, [peer], agreed)
+                if not peer.drifted:
                     return reply.score
 
     def _record(self, round: int, score: Score) -> None:

@@ -83,7 +83,8 @@ class RunFolder:
 
     def _resumed(self, given: Spec) -> Spec:
         stored, changes = self.ledger.spec().resolved(), given.given()
-        if conflict := stored.conflict(changes, free=("iterations",)):
+        # A private run's noise is set for its number of rounds.
+        if conflict := stored.conflict(changes, free=() if stored.dp_epsilon else ("iterations",)):
             raise InputError(f"{self.path} holds another run: {conflict}")
         spec = stored.model_copy(update=changes)
         if spec.iterations < self.ledger.rounds:

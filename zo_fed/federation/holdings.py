@@ -5,9 +5,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from zo_fed.federation.checks import Refusal, printable
 from zo_fed.federation.folder import SPLIT, RunFolder
 from zo_fed.protocol import Ready
+from zo_fed.zo.estimators import Array
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +22,8 @@ class Holdings:
         self._digest: int | None = None
         self._unwritten = False
 
-    def admit(self, places: Sequence[int], ready: Ready) -> None:
+    def admit(self, places: Sequence[int], ready: Ready, *, first: bool) -> None:
+        """`first` says that no other client is present, whose data this one's could differ from."""
         clients = [place for place in places if place < self._spec.num_clients]
         if not ready.shares and not (
             self._spec.weighting == "examples" and len(places) == len(clients)
@@ -30,7 +34,7 @@ class Holdings:
             for share in ready.shares
         ):
             raise Refusal("its account of its examples is malformed")
-        if self._digest not in (None, ready.data_digest):
+        if not first and self._digest not in (None, ready.data_digest):
             raise Refusal(
                 "its training data differ from the other clients', and the run splits one common "
                 "data set; for clients with data of their own, start it with --data-mode=own"
@@ -43,10 +47,11 @@ class Holdings:
             self._unwritten |= self._shares.get(place) != record
             self._shares[place] = record
 
-    def weights(self, places: Sequence[int]) -> list[float]:
-        if self._spec.weighting == "equal":
-            return [1.0] * len(places)
-        return [self._shares[place]["examples"] for place in places]
+    def weights(self, places: Sequence[int]) -> Array:
+        equal = self._spec.weighting == "equal"
+        return np.array(
+            [1 if equal else self._shares[place]["examples"] for place in places], float
+        )
 
     def record(self) -> None:
         """Write the shares if there is news, and keep those of clients that are away."""

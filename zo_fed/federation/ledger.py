@@ -2,10 +2,12 @@
 
 import json
 import math
+import secrets
 import sqlite3
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
@@ -29,6 +31,7 @@ CREATE TABLE entries (
 );
 CREATE TABLE scores (round INTEGER PRIMARY KEY, line TEXT NOT NULL);
 PRAGMA user_version = {FORMAT};
+PRAGMA application_id = {{}};
 COMMIT;
 """
 
@@ -81,6 +84,11 @@ class Ledger:
 
     def __exit__(self, *_: object) -> None:
         self._db.close()
+
+    @cached_property
+    def run(self) -> int:
+        """A number drawn when the ledger was made."""
+        return int(self._one("PRAGMA application_id")) % 2**32
 
     def spec(self) -> Spec:
         with self._guard():
@@ -200,7 +208,7 @@ class Ledger:
             and not version
             and not self._db.execute("SELECT 1 FROM sqlite_master").fetchone()
         ):
-            self._db.executescript(_SCHEMA)
+            self._db.executescript(_SCHEMA.format(secrets.randbits(31)))
         elif version > FORMAT:
             raise InputError(f"{self.path} has format {version}, of a newer zo-fed; upgrade")
         elif version != FORMAT:

@@ -3,22 +3,23 @@
 import logging
 import time
 from itertools import islice
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
+from zo_fed.config.names import FIRST_ORDER
 from zo_fed.errors import InputError, RunError, StorageError
-from zo_fed.federation.collection import Collection, Quorum
+from zo_fed.federation.aggregation import aggregate
+from zo_fed.federation.collection import Answer, Collection, Quorum
 from zo_fed.federation.divergence import DivergenceWatch
 from zo_fed.federation.evaluation import Evaluation
 from zo_fed.federation.folder import RunFolder
 from zo_fed.federation.ledger import Line
 from zo_fed.federation.race import race
 from zo_fed.federation.roster import Roster
-from zo_fed.protocol import Entry, Goodbye, Instruction, Measurement, Step
+from zo_fed.protocol import Entry, Goodbye, Instruction
 from zo_fed.report.progress import Progress
-from zo_fed.zo import rge
-from zo_fed.zo.methods import METHODS
+from zo_fed.zo import rge, schedules
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,10 @@ class Master:
         self._spec, self._ledger, self._lockstep = folder.spec, folder.ledger, lockstep
         self._quorum = Quorum.of(folder.spec, folder.local)
         self._evaluation = Evaluation(folder, self.roster, progress)
-        self._method, self._watch = METHODS[folder.spec.method], DivergenceWatch(folder.ledger)
+        self._collection = Collection(self.roster, folder.spec, self._quorum)
+        self._watch = DivergenceWatch(folder.ledger)
         self._passes = folder.totals(self._ledger.rounds)["forward_passes"]
         self._cut = self._ledger.round_line(self._ledger.rounds).get("cut", 0)
-        self._agreed: list[float] = []  # the sketch of the weights that were last measured
         self.needs_clients = self._ledger.rounds < self._spec.iterations
         self.needs_evaluator = self._evaluation.unfinished
 
@@ -59,17 +60,22 @@ class Master:
             start = time.perf_counter()
             origin = origin or start - self.folder.totals(round - 1)["train_seconds"]
 
-            lr = await self._learning_rate() * self._method.schedule(round)
-            measurements = await self._collect(Instruction(base_round=round - 1, lr=lr))
-            entry = Entry(round=round, lr=lr, steps=self._aggregate(measurements))
-            line = self._line(round, measurements, start, origin)
+            lr = await self._learning_rate() * schedules.rate_share(self._spec, round)
+            directions = schedules.directions(self._spec, round)
+            answers = await self._collect(
+                Instruction(base_round=round - 1, lr=lr, directions=directions)
+            )
+            weights = self.roster.holdings.weights([a.measurement.place for a in answers])
+            entry = Entry(round=round, lr=lr, steps=aggregate(self._spec, round, answers, weights))
+            line = self._line(round, answers, start, origin)
             self.roster.holdings.record()
             self.folder.add_round(entry, line)
             self.roster.announce()
             self._evaluation.announce()
 
             self.progress.trained(line)
-            self._watch.see(line["loss"])
+            if not self._spec.dp_epsilon:  # whose losses are mostly noise
+                self._watch.see(self._typical([answer.measurement.loss for answer in answers]))
 
     async def _gather(self) -> None:
         """Begin with every client, so that the order in which they start changes nothing.
@@ -98,55 +104,58 @@ class Master:
         if count := clients - len(present):
             self.progress.missing(list(islice(missing, 8)), count)
 
-    async def _collect(self, instruction: Instruction) -> list[Measurement]:
-        collection = Collection(self.roster, self._spec, self._quorum, instruction)
-        if not (measurements := await collection.run(self._say_who_is_missing)):
+    async def _collect(self, instruction: Instruction) -> list[Answer]:
+        if not (answers := await self._collection.run(instruction, self._say_who_is_missing)):
             round = instruction.base_round + 1
             raise self._watch.error(f"every client's loss in round {round} is not finite")
-        self._passes += sum(measurement.forward_passes for measurement in measurements)
-        self._cut += sum(measurement.cut for measurement in measurements)
-        self._agreed = list(collection.sketch)
-        return measurements
+        for answer in answers:
+            self._passes += answer.measurement.forward_passes
+            self._cut += answer.measurement.cut
+            if self._spec.method in FIRST_ORDER:
+                self.roster.traffic.up += answer.measurement.weight_bytes
+                self.roster.traffic.down += answer.measurement.weight_bytes
+        return answers
 
     async def _learning_rate(self) -> float:
         spec = self.folder.spec
         if spec.lr is not None:
             return spec.lr
         self.progress.waiting("Calibrating the learning rate")
-        measurements = await self._collect(Instruction(kind=Instruction.CALIBRATE))
-        curvature = fmean(measurement.steps[0].slopes[0] for measurement in measurements)
+        answers = await self._collect(Instruction(kind=Instruction.CALIBRATE))
+        curvature = self._typical([answer.measurement.steps[0].slopes[0] for answer in answers])
         if curvature <= 0:
             raise InputError(
                 "the loss does not change along any direction; see --trainable and --mu"
             )
-        lr = rge.learning_rate(curvature, spec.num_pert, spec.momentum)
+        lr = rge.learning_rate(curvature, spec)
         self.folder.settle(lr=lr)
         log.info("Calibrated --lr=%g, from a curvature of %.3g", lr, curvature)
         return lr
 
-    def _aggregate(self, measurements: list[Measurement]) -> list[Step]:
-        steps = zip(*(measurement.steps for measurement in measurements), strict=True)
-        reports = (np.array([list(own.slopes) for own in step]) for step in steps)
-        weights = np.array(self.roster.holdings.weights([m.place for m in measurements]))
-        return [Step(slopes=self._method.aggregate(step, weights).tolist()) for step in reports]
+    def _typical(self, values: list[float]) -> float:
+        """A run that guards its slopes against faulty clients guards its other figures too."""
+        return fmean(values) if self._spec.aggregation == "mean" else median(values)
 
-    def _line(self, number: int, measured: list[Measurement], start: float, origin: float) -> Line:
+    def _line(self, number: int, answers: list[Answer], start: float, origin: float) -> Line:
         now = time.perf_counter()
         line = {
             "event": "round",
             "round": number,
-            "loss": fmean(measurement.loss for measurement in measured),
+            "loss": fmean(answer.measurement.loss for answer in answers),
             "seconds": round(now - start, 6),
-            "clients": [measurement.place for measurement in measured],
+            "clients": [answer.measurement.place for answer in answers],
             "train_seconds": round(now - origin, 6),
             "forward_passes": round(self._passes),
             "bytes_up": self.roster.traffic.up,
             "bytes_down": self.roster.traffic.down,
         }
+        if self._spec.aggregation_mode == "async":
+            line["staleness"] = [number - answer.round for answer in answers]
         if self._cut:
             line["cut"] = self._cut
-        if self._evaluation.is_checkpoint(number - 1) and np.isfinite(self._agreed).all():
-            line["base_sketch"] = self._agreed  # for an evaluator that comes to it later
+        agreed = next((a.peer.sketch for a in answers if a.peer.round == number - 1), ())
+        if self._evaluation.is_checkpoint(number - 1) and agreed and np.isfinite(agreed).all():
+            line["base_sketch"] = agreed  # for an evaluator that comes to it later
         return line
 
     async def _train_and_wait_for_scores(self) -> None:

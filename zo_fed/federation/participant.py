@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import json
 import logging
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from zo_fed.config.options import Local, Spec
 from zo_fed.errors import InputError, RunError
-from zo_fed.federation.checks import check_instruction, printable, read_spec
+from zo_fed.federation.budget import check_insisted
+from zo_fed.federation.checks import check_instruction, contradiction, printable, read_spec
 from zo_fed.protocol import Down, Goodbye, Hello, Instruction, Ready, Reply, Up, Welcome
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ class Participant:
     places: Sequence[int] = ()
     worker: Worker | None = field(default=None, init=False)
     _spec: Spec | None = field(default=None, init=False)
-    _checksum: int = field(default=0, init=False)  # of the last entry taken
 
     def hello(self) -> Up:
         """Begin a stream."""
@@ -62,8 +61,21 @@ class Participant:
                 self._leave(message.goodbye)
         return None
 
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
+        self.worker = None
+
     def _prepare(self, welcome: Welcome) -> Ready:
         spec = read_spec(welcome.spec)
+        # The master has checked these, if it is honest.
+        if conflict := contradiction(spec, self.given.given()):
+            raise InputError(printable(conflict))
+        if self.measures:
+            check_insisted(self.given, spec)
+        if (welcome.place < spec.num_clients) != self.measures and not self.places[1:]:
+            raise RunError("the master gave this participant another role's place")
+        self.local.check(spec)
         if "large_model" in self.given.model_fields_set:
             spec = spec.model_copy(update={"large_model": self.given.large_model})
         if len(self.places) <= 1:
@@ -79,14 +91,15 @@ class Participant:
 
         if self.worker is None:
             log.info("Loading the model and the data")
+            from zo_fed.engine.hardware import choose_hardware
             from zo_fed.federation.worker import Worker
 
             sharing = spec.num_sample_clients if self.shares_cores else 1
-            self.worker = Worker(
-                spec, self.local, welcome.place, sharing, measures=self.measures, scores=self.scores
-            )
-        ready = self.worker.ready(self.places)
-        ready.checksum, ready.rebuilt = self._checksum, rebuilt
+            hardware = choose_hardware(spec.model_dtype, self.local, welcome.place, sharing)
+            self.worker = Worker(spec, self.local, hardware, scores=self.scores)
+        clients = [place for place in self.places if place < spec.num_clients and self.measures]
+        ready = self.worker.ready(clients, self.given, welcome.run)
+        ready.rebuilt = rebuilt
         return ready
 
     def _follow(self, instruction: Instruction) -> Reply:
@@ -94,8 +107,6 @@ class Participant:
             raise RunError("the master sent an instruction before its welcome")
         replica = self.worker.replica
         check_instruction(replica.spec, self.places, replica.round, instruction)
-        if instruction.entries:
-            self._checksum = zlib.crc32(instruction.entries[-1].SerializeToString())
         return self.worker.follow(instruction)
 
     def _leave(self, goodbye: Goodbye) -> None:
@@ -103,11 +114,13 @@ class Participant:
         match goodbye.cause:
             case Goodbye.FINISHED:
                 log.info("The run has finished")
+                for budget in self.worker.budgets.values() if self.worker else ():
+                    budget.report()
             case Goodbye.REFUSED:
                 raise InputError(f"refused by the master: {self.goodbye.reason}")
             case Goodbye.STOPPED:
                 raise RunError(f"the run stopped: {self.goodbye.reason}")
             case Goodbye.REBUILD:
                 log.warning("Rebuilding a replica from the ledger: %s", self.goodbye.reason)
-                self.worker = None
+                self.close()
                 gc.collect()  # a model is full of cycles, and two may not fit

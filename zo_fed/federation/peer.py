@@ -44,6 +44,8 @@ class Stage(IntEnum):
 class Peer:
     def __init__(self, ledger: Ledger, traffic: Traffic, identity: Identity) -> None:
         self.identity = identity
+        # If not 0, it confirms the last multiple of this on its way to a later round.
+        self.stops_every = 0
         self.places: list[int] = []
         self.stage = Stage.CONNECTED
         # The last entry that it has confirmed, and its weights' sketch there.
@@ -51,6 +53,7 @@ class Peer:
         self.sketch: Sequence[float] = ()
         # It was rebuilt from the ledger, and has agreed with no other replica since.
         self.rebuilt = False
+        self.drifted = False
         # It is sent the entries up to this one even while there is no request for it.
         self.goal = 0
         self.request: Request | None = None
@@ -117,6 +120,9 @@ class Peer:
         wanted = Instruction(kind=Instruction.FOLLOW, base_round=self.goal)
         if self.request:
             wanted = self.request.instruction
+        every = self.stops_every or 1
+        if self.round < (stop := wanted.base_round // every * every) < wanted.base_round:
+            wanted = Instruction(kind=Instruction.FOLLOW, base_round=stop)
         behind = self.round < wanted.base_round
         entries = self._ledger.page(self.round, wanted.base_round) if behind else []
         if behind and entries[-1].round < wanted.base_round:

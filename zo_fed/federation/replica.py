@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
@@ -16,14 +15,14 @@ from zo_fed.engine.language import LanguageLearner
 from zo_fed.engine.modules import ModuleLearner
 from zo_fed.engine.overlay import Probes
 from zo_fed.engine.weights import Weights
+from zo_fed.federation.steps import terms_of
 from zo_fed.protocol import Entry
 from zo_fed.tasks.custom import task_of
 from zo_fed.tasks.task import ModuleTask
-from zo_fed.zo.addresses import direction_keys
 from zo_fed.zo.directions import Directions
 from zo_fed.zo.estimators import Array
 from zo_fed.zo.methods import METHODS
-from zo_fed.zo.update import Trajectory
+from zo_fed.zo.update import Adam, Trajectory
 
 # Directions folded into one pass over the weights. Each takes 12 bytes per block of noise.
 _MOST_FOLDED = 2**14
@@ -44,6 +43,7 @@ class Learner(Protocol):
     def losses(self, batch: Any, probes: Probes) -> Array: ...
     def passes(self, batch: Any, probes: Probes) -> float: ...
     def score(self, batches: Iterable[Any]) -> tuple[Array, dict[str, float]]: ...
+    def stock_loss(self, model: nn.Module, batch: Any) -> Tensor: ...
     def finished(self, dtype: torch.dtype, merge: bool) -> Any: ...
     def save(self, folder: Path, dtype: torch.dtype, merge: bool) -> None: ...
 
@@ -76,22 +76,33 @@ class Replica:
         return Trajectory(self.spec.momentum, self.spec.weight_decay)
 
     def apply(self, entries: Iterable[Entry]) -> None:
-        """Take the steps of the next entries, many of them in one pass over the weights."""
+        """Take the steps of the next entries; with SGD, many in one pass over the weights."""
         self.take(entries)
-        self._write()
+        self.write()
 
     def take(self, entries: Iterable[Entry]) -> None:
         """Like `apply`, but the last steps may stay unwritten, to be folded with further ones."""
+        spec, directions = self.spec, self._home_directions
         for entry in entries:
             assert entry.round == self.round + 1
-            for index, step in enumerate(entry.steps):
-                keys = direction_keys(self.spec.seed, entry.round, index, len(step.slopes))
-                self._unwritten = self._unwritten.step(keys, np.array(step.slopes), entry.lr)
+            with explaining_memory(_TOO_LARGE):
+                for index, step in enumerate(entry.steps):
+                    keys, slopes = terms_of(step, spec, entry.round, index)
+                    if spec.optimizer == "adam":
+                        adam = Adam(spec.beta1, spec.beta2, spec.weight_decay)
+                        self.weights.advance_adam(
+                            directions.terms(keys, slopes / len(keys)), entry.lr, adam
+                        )
+                    else:
+                        self._unwritten = self._unwritten.step(keys, slopes, entry.lr)
+                if self.method.preconditioned or len(self._unwritten.keys) >= _MOST_FOLDED:
+                    self.write()
+                if self.method.preconditioned:  # by the round's last step
+                    last = directions.terms(keys, slopes / len(keys))
+                    self.weights.precondition(last, directions, spec.hessian_smooth)
             self.round = entry.round
-            if len(self._unwritten.keys) >= _MOST_FOLDED:
-                self._write()
 
-    def _write(self) -> None:
+    def write(self) -> None:
         if len(self._unwritten.keys):
             with explaining_memory(_TOO_LARGE):
                 self.weights.advance(self._unwritten, self._home_directions)

@@ -25,6 +25,8 @@ MOST_JOINS, JOIN_SECONDS = 20, 5.0
 # A new entry goes at once to this many idle clients at least, and to this many a second at most.
 # Those of a large federation get theirs in batches, the furthest behind first.
 _FOLLOWERS_A_ROUND, _FOLLOWERS_A_SECOND = 8, 200
+# Asynchronous clients seldom stand at one round together, so they are compared as they pass these.
+_COMPARED_EVERY = 8
 
 
 class Roster:
@@ -40,6 +42,7 @@ class Roster:
         self.holdings, self._folder = Holdings(folder), folder
         self._peers: set[Peer] = set()
         self._joins: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_JOINS))
+        self._passed: dict[int, dict[Peer, Sequence[float]]] = {}  # sketches, by round
         self._begun = False
         self._announced = time.monotonic()
         self._farewell: Down | None = None
@@ -50,6 +53,7 @@ class Roster:
     def connect(self, identity: Identity, places: Iterable[int] = ()) -> Peer:
         """A new stream. The simulation's brings its places; any other is given one."""
         peer = Peer(self._folder.ledger, self.traffic, identity)
+        peer.stops_every = _COMPARED_EVERY * (self._folder.spec.aggregation_mode == "async")
         self._peers.add(peer)
         self._seat(peer, places)
         if self._farewell:
@@ -80,6 +84,8 @@ class Roster:
         if stage != peer.stage == Stage.PRESENT:
             self.present.update(set(peer.places) - {self.evaluator_place})
             log.debug("Admitted %s at round %d", self.name(peer.places), peer.round)
+        if peer.stops_every and peer.sketch and peer.round % peer.stops_every == 0:
+            self._compare_in_passing(peer)
         self._notify()
         return True
 
@@ -117,30 +123,29 @@ class Roster:
         for peer in heapq.nsmallest(count, followers, key=lambda peer: peer.goal):
             peer.follow(rounds)
 
-    def drifted(
-        self, round: int, also: Iterable[Peer] = (), known: Sequence[float] = ()
-    ) -> set[Peer]:
-        """Compare the replicas that stand at a round, and send off those that disagree.
+    def compare(self, round: int, also: Iterable[Peer] = (), known: Sequence[float] = ()) -> None:
+        """Compare the replicas' sketches of a round, and send off those that disagree.
 
         `also` are peers that may have left since they answered. `known` is a sketch that was agreed
         for that round before, and outvotes them all.
         """
-        standing = (peer for peer in self._peers if peer.round == round and peer.sketch)
-        voters = sorted({*standing, *also}, key=lambda peer: peer.places[0])
-        sketches = [peer.sketch for peer in voters] + [known] * (len(voters) + 1) * bool(known)
+        standing = {p: p.sketch for p in (*self._peers, *also) if p.round == round and p.sketch}
+        votes = self._passed.get(round, {}) | standing
+        voters = sorted(votes, key=lambda peer: peer.places[0])
+        sketches = [votes[peer] for peer in voters] + [known] * (len(voters) + 1) * bool(known)
         if len(sketches) < 2:
-            return set()
+            return
         steps = round * self._folder.spec.local_update_steps
         odd = {voters[n] for n in odd_ones(sketches, [peer.rebuilt for peer in voters], steps)}
         reason = f"its replica of round {round} differs from the others"
         for peer in voters:
-            if peer in odd and peer.rebuilt:
-                self.refuse(peer, Refusal(f"{reason}, even when rebuilt from the ledger"))
-            elif peer in odd:
-                self.refuse(peer, Refusal(reason, Goodbye.REBUILD))
+            if peer in odd:
+                self._passed.get(round, {}).pop(peer, None)
+                peer.drifted = True
+                again = Refusal(f"{reason}, even when rebuilt from the ledger")
+                self.refuse(peer, again if peer.rebuilt else Refusal(reason, Goodbye.REBUILD))
             elif len(sketches) - len(odd) > 1:
                 peer.rebuilt = False
-        return odd
 
     def dismiss(self, goodbye: Goodbye) -> None:
         self._farewell = Down(goodbye=goodbye)
@@ -151,6 +156,12 @@ class Roster:
         if not places or list(places) == [self.evaluator_place]:
             return "the evaluator" if places else "a participant"
         return name_clients(places[:8], len(places))
+
+    def _compare_in_passing(self, peer: Peer) -> None:
+        self._passed.setdefault(peer.round, {})[peer] = peer.sketch
+        self.compare(peer.round)
+        if len(self._passed) > 4:
+            del self._passed[min(self._passed)]
 
     def _welcome(self, peer: Peer, hello: Hello) -> None:
         check_options(self._folder.spec, hello.options)
@@ -164,7 +175,9 @@ class Roster:
             self._seat(peer, [place])
         peer.stage = Stage.LOADING
         spec = self._folder.spec.model_dump_json()
-        peer.send(Down(welcome=Welcome(spec=spec, place=peer.places[0])))
+        peer.send(
+            Down(welcome=Welcome(spec=spec, place=peer.places[0], run=self._folder.ledger.run))
+        )
 
     def _place_for(self, identity: Identity, hello: Hello) -> int:
         clients, wish = self.evaluator_place, hello.WhichOneof("wish")
@@ -205,7 +218,7 @@ class Roster:
             )
         if ready.round and ready.checksum != ledger.checksum(ready.round):
             raise Refusal(f"its round {ready.round} is not this ledger's", Goodbye.REBUILD)
-        self.holdings.admit(peer.places, ready)
+        self.holdings.admit(peer.places, ready, first=not self.present)
         if not self._begun:
             self._folder.begin(ready.fingerprint)
             self._begun = True

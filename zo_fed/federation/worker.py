@@ -1,17 +1,23 @@
 """A replica with its data, which does as instructions say: it measures, scores, or does both."""
 
 import logging
+import zlib
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from zo_fed.config.names import FIRST_ORDER
 from zo_fed.config.options import Local, Spec
-from zo_fed.engine.hardware import choose_hardware
+from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.sketch import sketch
-from zo_fed.federation.client import measure
+from zo_fed.errors import RunError
+from zo_fed.federation.baseline import Baseline
+from zo_fed.federation.budget import Budget
+from zo_fed.federation.client import measure, measure_privately
 from zo_fed.federation.evaluator import score
 from zo_fed.federation.replica import Replica
-from zo_fed.protocol import SKETCH_SIZE, Instruction, Ready, Reply
+from zo_fed.protocol import SKETCH_SIZE, Instruction, Measurement, Ready, Reply
 from zo_fed.tasks.shares import Shares
 from zo_fed.tasks.splits import validation_batches
 
@@ -19,32 +25,39 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(
-        self, spec: Spec, local: Local, place: int, sharing: int, *, measures: bool, scores: bool
-    ) -> None:
-        hardware = choose_hardware(spec.model_dtype, local, place, sharing)
-        self.replica = Replica(spec, hardware)
+    def __init__(self, spec: Spec, local: Local, hardware: Hardware, *, scores: bool) -> None:
+        self.replica, self._local = Replica(spec, hardware), local
         folder, tokenizer = local.data_dir, self.replica.learner.tokenizer
-        self._shares, self._measures = Shares(spec, folder, tokenizer), measures
+        self._shares = Shares(spec, folder, tokenizer)
+        self._baseline = (
+            Baseline(self.replica, self._shares) if spec.method in FIRST_ORDER else None
+        )
         self._validation = list(validation_batches(spec, folder, tokenizer)) if scores else []
+        self._checksum = 0  # of the last entry taken
+        self.budgets: dict[int, Budget] = {}
         log.info("Loaded, on %s", hardware.device)
 
-    def ready(self, places: Sequence[int]) -> Ready:
-        """Open the data of those of these places that are clients', and account for it."""
-        spec = self.replica.spec
-        ready = Ready(fingerprint=self.replica.fingerprint, round=self.replica.round)
-        for place in (place for place in places if place < spec.num_clients and self._measures):
+    def ready(self, clients: Sequence[int], given: Spec, run: int) -> Ready:
+        """Open these clients' data, and give the account of it that the run calls for."""
+        replica, spec = self.replica, self.replica.spec
+        ready = Ready(fingerprint=replica.fingerprint, round=replica.round, checksum=self._checksum)
+        self.close()
+        for place in clients:
             split, indices = self._shares.of(place)
             split.check(indices)
-            if spec.data_mode != "own":
+            if spec.data_mode == "own":
+                log.info(
+                    "Client %d trains on all %s of its own examples", place, f"{len(indices):,}"
+                )
+            if spec.dp_epsilon:
+                self.budgets[place] = Budget(spec, given, self._local, run, place, len(indices))
+            elif spec.data_mode != "own":
                 ready.data_digest, ready.labels[:] = split.digest, split.label_names
                 share = ready.shares.add(examples=len(indices))
                 if split.labels is not None:
                     counts = np.bincount(split.labels[indices], minlength=len(ready.labels))
                     share.of_each_label[:] = counts.tolist()
-                continue
-            log.info("Client %d trains on all %s of its own examples", place, f"{len(indices):,}")
-            if spec.weighting == "examples":
+            elif spec.weighting == "examples":
                 ready.shares.add(examples=len(indices))
         log.info("Ready")
         return ready
@@ -52,15 +65,37 @@ class Worker:
     def follow(self, instruction: Instruction) -> Reply:
         replica, round = self.replica, instruction.base_round
         reply = Reply(base_round=round)
+        if instruction.entries:
+            self._checksum = zlib.crc32(instruction.entries[-1].SerializeToString())
+        take = self._baseline.take if self._baseline else replica.take
+        take(instruction.entries)
         if instruction.kind == Instruction.CATCH_UP:
-            replica.take(instruction.entries)
             return reply
-        replica.apply(instruction.entries)
+        replica.write()
         reply.sketch.extend(sketch(replica.trained, round, SKETCH_SIZE))
         if instruction.kind == Instruction.SCORE:
             log.debug("Scoring round %d", round)
             reply.score.CopyFrom(score(replica, self._validation))
         elif instruction.kind != Instruction.FOLLOW:
             log.debug("Measuring for round %d", round + 1)
-            reply.measurements.extend(measure(replica, self._shares, instruction))
+            reply.measurements.extend(self._measure(instruction))
         return reply
+
+    def close(self) -> None:
+        """Let go of the privacy records."""
+        while self.budgets:
+            self.budgets.popitem()[1].close()
+
+    def _measure(self, asked: Instruction) -> list[Measurement]:
+        if self._baseline:
+            return self._baseline.measure(asked)
+        if not self.replica.spec.dp_epsilon:
+            return measure(self.replica, self._shares, asked)
+        if asked.kind != Instruction.MEASURE:
+            raise RunError("the master asked for a calibration, which would not be private")
+        request = f"{asked.base_round}/{self._checksum}/{asked.directions}/{asked.lr}"
+        privately = partial(measure_privately, self.replica, self._shares, asked)
+        return [
+            self.budgets[p].answer(request, partial(privately, p, self.budgets[p].mechanism))
+            for p in asked.places
+        ]

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import resource
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
+from zo_fed.config.names import FIRST_ORDER
 from zo_fed.config.options import Local, Spec
 from zo_fed.federation.folder import open_run
 from zo_fed.federation.master import Master
@@ -24,6 +26,7 @@ def open_master(
     given: Spec, local: Local, command: Sequence[str] | None, way: Way, *, quiet: bool = False
 ) -> Iterator[Master]:
     """`command` is what the user typed, if anything."""
+    _allow_many_files()
     with (
         open_run(given, local, separate=way == "separate") as folder,
         logging_to(log_file(folder.path, "master")),
@@ -34,7 +37,14 @@ def open_master(
         spec = folder.spec
         log.info("Task %s: %s", spec.dataset, _data_in_words(spec))
         rate = "to be calibrated" if spec.lr is None else f"{spec.lr:g}"
-        log.info("Method %s, %d directions, learning rate %s", spec.method, spec.num_pert, rate)
+        directions = "" if spec.method in FIRST_ORDER else f", {spec.num_pert} directions"
+        log.info("Method %s%s, learning rate %s", spec.method, directions, rate)
+        if spec.dp_epsilon:
+            log.info(
+                "Each example is private to epsilon %g at delta %g", spec.dp_epsilon, spec.delta
+            )
+        if way == "simulated" and spec.aggregation_mode == "async":
+            log.warning("In the simulation no client is ever late, so rounds are synchronous.")
         try:
             with Progress(ledger.rounds, spec.iterations, quiet=quiet) as progress:
                 yield Master(folder, progress, lockstep=way == "simulated")
@@ -52,3 +62,10 @@ def _data_in_words(spec: Spec) -> str:
     how = "evenly" if spec.iid else f"by label, with Dirichlet alpha {spec.dirichlet_alpha:g}"
     how = f"by the column {spec.split_column}" if spec.split_column else how
     return f"the clients split one common data set {how} (--data-mode=common)"
+
+
+def _allow_many_files() -> None:
+    """Each stream and each privacy record takes one, and the usual limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS has a lower ceiling than it reports
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**64, 2**16)), hard))

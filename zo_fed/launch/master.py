@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Sequence
 
+from zo_fed.config.names import FIRST_ORDER
 from zo_fed.config.options import Local, Spec
+from zo_fed.errors import InputError
 from zo_fed.federation.race import race
 from zo_fed.federation.roster import Roster
 from zo_fed.launch.hosting import open_master
@@ -16,12 +18,14 @@ log = logging.getLogger(__name__)
 
 
 async def serve(given: Spec, local: Local, command: Sequence[str], *, launching: bool) -> None:
+    _check_runs_over_grpc(given)
     if launching and "rpc_master_port" not in local.model_fields_set:
         local = local.model_copy(update={"rpc_master_port": 0})
     if launching:  # a child that is refused or lost has its own message
         keep_off_screen(Roster.__module__)
     server = Server(local)
     with open_master(given, local, command, "launched" if launching else "separate") as master:
+        _check_runs_over_grpc(master.folder.spec)
         log.info("Listening on %s", settings.target(local.rpc_master_addr, server.port))
         address = {
             "rpc_master_addr": settings.reachable(local.rpc_master_addr),
@@ -32,3 +36,8 @@ async def serve(given: Spec, local: Local, command: Sequence[str], *, launching:
         async with server.serving(master):
             children = [supervise(master, nearby)] if launching else []
             await race(master.run(), server.failure(), *children)
+
+
+def _check_runs_over_grpc(spec: Spec) -> None:
+    if spec.method in FIRST_ORDER:
+        raise InputError(f"--method={spec.method} would send weights; use `zo-fed simulate`")

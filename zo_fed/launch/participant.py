@@ -30,4 +30,5 @@ def join(given: Spec, local: Local, *, evaluator: bool, launched: bool = False) 
             shares_cores=launched or is_loopback(local.rpc_master_addr),
             on_first_welcome=open_log,
         )
+        stack.callback(participant.close)
         take_part(participant)

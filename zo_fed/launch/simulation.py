@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from zo_fed.config.options import Local, Spec
@@ -18,7 +19,7 @@ def simulate(
     """Returns the run folder."""
     with open_master(given, local, command, "simulated", quiet=quiet) as master:
         if master.needs_clients or master.needs_evaluator:
-            asyncio.run(race(_play_every_role(master), master.run()))
+            asyncio.run(race(master.run(), _play_every_role(master)))
     return master.folder.path
 
 
@@ -30,6 +31,7 @@ async def _play_every_role(master: Master) -> None:
     )
     peer = roster.connect(Identity(), places)
     roster.receive(peer, participant.hello())
-    async for message in peer.messages():
-        if answer := participant.handle(message):
-            roster.receive(peer, answer)
+    with closing(participant):
+        async for message in peer.messages():
+            if answer := participant.handle(message):
+                roster.receive(peer, answer)

@@ -45,12 +45,14 @@ class Hello(_message.Message):
     def __init__(self, role: _Optional[_Union[Hello.Role, str]] = ..., options: _Optional[str] = ..., pinned_place: _Optional[int] = ..., former_place: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("spec", "place")
+    __slots__ = ("spec", "place", "run")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     spec: str
     place: int
-    def __init__(self, spec: _Optional[str] = ..., place: _Optional[int] = ...) -> None: ...
+    run: int
+    def __init__(self, spec: _Optional[str] = ..., place: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ("fingerprint", "round", "checksum", "rebuilt", "shares", "labels", "data_digest")
@@ -89,13 +91,23 @@ class Entry(_message.Message):
     def __init__(self, round: _Optional[int] = ..., lr: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("slopes",)
+    __slots__ = ("slopes", "codes", "scale", "count", "late", "round")
     SLOPES_FIELD_NUMBER: _ClassVar[int]
+    CODES_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     slopes: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, slopes: _Optional[_Iterable[float]] = ...) -> None: ...
+    codes: bytes
+    scale: float
+    count: int
+    late: _containers.RepeatedCompositeFieldContainer[Step]
+    round: int
+    def __init__(self, slopes: _Optional[_Iterable[float]] = ..., codes: _Optional[bytes] = ..., scale: _Optional[float] = ..., count: _Optional[int] = ..., late: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., round: _Optional[int] = ...) -> None: ...
 
 class Instruction(_message.Message):
-    __slots__ = ("kind", "entries", "base_round", "places", "lr")
+    __slots__ = ("kind", "entries", "base_round", "places", "lr", "directions")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         MEASURE: _ClassVar[Instruction.Kind]
@@ -113,12 +125,14 @@ class Instruction(_message.Message):
     BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
+    DIRECTIONS_FIELD_NUMBER: _ClassVar[int]
     kind: Instruction.Kind
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
     base_round: int
     places: _containers.RepeatedScalarFieldContainer[int]
     lr: float
-    def __init__(self, kind: _Optional[_Union[Instruction.Kind, str]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., base_round: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ...) -> None: ...
+    directions: int
+    def __init__(self, kind: _Optional[_Union[Instruction.Kind, str]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., base_round: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., directions: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("base_round", "measurements", "score", "sketch")
@@ -133,18 +147,20 @@ class Reply(_message.Message):
     def __init__(self, base_round: _Optional[int] = ..., measurements: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Measurement(_message.Message):
-    __slots__ = ("steps", "loss", "forward_passes", "place", "cut")
+    __slots__ = ("steps", "loss", "forward_passes", "place", "cut", "weight_bytes")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_PASSES_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     loss: float
     forward_passes: float
     place: int
     cut: int
-    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ..., place: _Optional[int] = ..., cut: _Optional[int] = ...) -> None: ...
+    weight_bytes: int
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ..., place: _Optional[int] = ..., cut: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("loss", "metrics", "examples", "cut")

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_ATTEMPTS = 0.3
 # Within this time, the master notices if the holder of a place is dead.
-OCCUPIED_SECONDS = settings.SILENCE_SECONDS + 3
+_OCCUPIED_SECONDS = settings.SILENCE_SECONDS + 3
 
 
 def take_part(participant: Participant) -> None:
@@ -42,14 +42,14 @@ def take_part(participant: Participant) -> None:
         if goodbye and goodbye.cause == Goodbye.FINISHED:
             return
         if seated:
-            lost = now
+            lost, occupied = now, None
             if not goodbye or goodbye.cause == Goodbye.LATER:
                 wait = f"{local.connect_timeout:g} s (--connect-timeout)"
                 log.info("Lost the master, and waiting up to %s for its return", wait)
 
-        occupied = occupied or now if goodbye and goodbye.cause == Goodbye.OCCUPIED else None
-        if goodbye and occupied:
-            if now - min(occupied, now) >= min(OCCUPIED_SECONDS, local.connect_timeout):
+        if goodbye and goodbye.cause == Goodbye.OCCUPIED:
+            occupied = occupied or now
+            if now - occupied >= min(_OCCUPIED_SECONDS, local.connect_timeout):
                 raise InputError(f"refused by the master: {goodbye.reason}")
             if occupied == now:
                 log.info("Waiting for a place: %s", goodbye.reason)

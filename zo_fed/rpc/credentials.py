@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from zo_fed.config.options import Local
+from zo_fed.config.options import Local, state_folder
 from zo_fed.errors import InputError
 from zo_fed.federation.peer import Identity
 from zo_fed.rpc.provision import AUTHORITY, CERTIFICATE, EVALUATOR, KEY, MASTER, OWNER, provision
@@ -50,8 +50,7 @@ def identify(name: str) -> Identity | None:
 
 def _users_own() -> Path:
     """Credentials that this user alone can read, made on first use."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    folder = state / "zo-fed/credentials"
+    folder = state_folder() / "credentials"
     try:
         provision(folder, [OWNER], years=100)
     except (InputError, OSError) as error:

@@ -1,7 +1,6 @@
 """The master's gRPC server: each stream is a peer of the roster."""
 
 import asyncio
-import resource
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -35,7 +34,6 @@ class Server:
         self._own = own = find_credentials(local, MASTER)
         if own and own.name not in (MASTER, OWNER):
             raise InputError(f"--credentials: these are for {own.name}, not for the master")
-        _allow_many_connections()
         self._server = grpc.aio.server(options=settings.SERVER)
         target = settings.target(local.rpc_master_addr, local.rpc_master_port)
         try:
@@ -110,10 +108,3 @@ class Server:
     def _end_if_mute(self, peer: Peer) -> None:
         if peer.stage == Stage.CONNECTED:
             self._roster.refuse(peer, Refusal("it said no hello", Goodbye.LATER))
-
-
-def _allow_many_connections() -> None:
-    """Each participant takes a file descriptor, and the usual limit is 1,024 or less."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS has a lower ceiling than it reports
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**64, 2**16)), hard))

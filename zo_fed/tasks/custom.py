@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from zo_fed.config.options import Spec
+from zo_fed.config.rules import check_for_module
 from zo_fed.config.templates import parse_answers
 from zo_fed.errors import InputError
 from zo_fed.tasks import metrics
@@ -14,7 +15,7 @@ from zo_fed.tasks.task import ModuleTask, TextTask
 def task_of(spec: Spec) -> TextTask | ModuleTask:
     task = TASKS[spec.dataset]
     if isinstance(task, ModuleTask):
-        spec.check_for_module()
+        check_for_module(spec)
         return task
     if spec.answers:
         task = _with_answers(task, parse_answers(spec.answers), spec.dataset)

@@ -13,7 +13,7 @@ from zo_fed.config.options import Spec
 from zo_fed.errors import InputError
 from zo_fed.tasks.batches import Batch, Pairs
 from zo_fed.tasks.splits import Numbers, Split, open_split
-from zo_fed.zo.addresses import choose, keys, shuffle
+from zo_fed.zo.addresses import choose, generator, shuffle
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -75,8 +75,7 @@ def _by_dirichlet(labels: Numbers, clients: int, alpha: float, seed: int) -> Num
     """Each example's owner. Each label is divided in proportions drawn from Dirichlet(alpha)."""
     owners = np.zeros(len(labels), np.intp)
     for label in np.unique(labels).tolist():
-        # NumPy has frozen this generator's streams, unlike the newer one's.
-        rng = np.random.RandomState(keys(2, seed, "dirichlet", label).astype(np.uint32))
+        rng = generator(seed, "dirichlet", label)
         # The logarithms of gamma variates, which for a small alpha would all underflow.
         logs = (
             np.log(rng.standard_gamma(alpha + 1, clients)) - rng.exponential(size=clients) / alpha

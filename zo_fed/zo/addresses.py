@@ -35,6 +35,11 @@ def uniform(count: int, *address: int | str) -> NDArray[np.float32]:
     return (keys(count, *address) >> np.uint64(40)).astype(np.float32) / np.float32(2**23) - 1
 
 
+def generator(*address: int | str) -> np.random.RandomState:
+    """For other distributions. NumPy has frozen this generator's streams, and no other's."""
+    return np.random.RandomState(keys(2, *address).astype(np.uint32))
+
+
 def shuffle(size: int, *address: int | str) -> NDArray[np.intp]:
     """A permutation of `range(size)`."""
     return np.argsort(keys(size, *address))

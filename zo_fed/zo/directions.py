@@ -56,6 +56,8 @@ class Directions:
         scales: Mapping[str, float] | None = None,
     ) -> None:
         self.names = frozenset(shapes)
+        # Factors for each entry of a dense direction, in the tensors that a method has put here.
+        self.stretches: dict[str, Tensor] = {}
         self.factored = frozenset(
             name for name, shape in shapes.items() if FAMILIES[family].factored and len(shape) > 1
         )
@@ -75,7 +77,7 @@ class Directions:
 
     def terms(self, keys: Keys, coefficients: NDArray[np.floating]) -> "Terms":
         per_block = np.where(self._takes_coefficient, coefficients[:, None] * self._scale, 1.0)
-        return Terms(self.names, self.factored, self.noise.draw(keys, per_block))
+        return Terms(self.names, self.factored, self.noise.draw(keys, per_block), self.stretches)
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Terms:
     names: frozenset[str]
     factored: frozenset[str]
     draw: Draw
+    stretches: Mapping[str, Tensor]
 
     def __len__(self) -> int:
         return len(self.draw.offsets)
@@ -96,9 +99,13 @@ class Terms:
     def each(self, name: str, rows: Rows = None) -> Tensor:
         """Each term's part in a tensor, or in some of its rows: `[terms, rows, width]`."""
         if name not in self.factored:
-            return self.draw.each(name, rows)
+            return self._stretched(name, rows, self.draw.each(name, rows))
         u, v = self.factors(name, rows)
         return u @ v.mT
+
+    def added(self, name: str, index: int, base: Tensor, buffer: Tensor) -> Tensor:
+        """`base` plus one dense term, formed in `buffer`."""
+        return self.draw.added(name, index, base, buffer, self.stretches.get(name))
 
     def sum_of_rows(self, name: str, rows: Tensor) -> Tensor:
         """The sum of all terms in some rows: `[rows, width]`."""
@@ -107,13 +114,19 @@ class Terms:
     def sums(self, name: str, product: Product = linear) -> Iterator[tuple[slice, Tensor]]:
         """The sum of all terms, a few megabytes at a time, as (rows, `[rows, width]`)."""
         if name not in self.factored:
-            yield from self.draw.sums(name)
+            for rows, values in self.draw.sums(name):
+                yield rows, self._stretched(name, rows, values)
             return
         u, v = (self.draw.noise.blocks[f"{name}/{factor}"] for factor in "uv")
         parts, step = self._split(max(1, _COLLAPSED // u.width)), max(1, 2**22 // v.rows)
         for start in range(0, u.rows, step):
             rows = slice(start, min(start + step, u.rows))
             yield rows, reduce(Tensor.add_, (few._collapse(name, rows, product) for few in parts))
+
+    def _stretched(self, name: str, rows: Rows, values: Tensor) -> Tensor:
+        if (stretch := self.stretches.get(name)) is None:
+            return values
+        return values.mul_(stretch if rows is None else stretch[rows])
 
     def _collapse(self, name: str, rows: slice, product: Product) -> Tensor:
         """Side by side, the factors of many terms make one matrix product."""

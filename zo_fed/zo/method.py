@@ -13,7 +13,8 @@ class Method:
     # How many those are, for a number of directions.
     report_size: Callable[[int], int]
     # Master: from reports [clients, scalars] and weights [clients] to a slope for each direction.
-    aggregate: Callable[[Array, Array], Array]
+    # None if the reports are slopes, which any aggregator combines.
+    aggregate: Callable[[Array, Array], Array] | None = None
     # The share of the learning rate that a round uses.
     schedule: Callable[[int], float] = lambda round: 1.0
     # Probe only the tokens that the loss reads, over one unperturbed pass of the rest.
@@ -22,3 +23,5 @@ class Method:
     upper_matrices: bool = False
     # Scale a direction in each tensor by the size of that tensor's base weights.
     relative: bool = False
+    # Divide directions, entry by entry, by the root of a running mean of squared estimates.
+    preconditioned: bool = False

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from zo_fed.errors import InputError
 from zo_fed.zo.addresses import Keys, keys, scramble
 
 Rows = Tensor | slice | None
@@ -51,6 +52,8 @@ class Noise:
         self.blocks: dict[str, Blocks] = {}
         salts: list[int] = []
         for name, (rows, width) in shapes.items():
+            if width > self.period:
+                raise InputError(f"{name} has rows of {width:,}, longer than the directions' table")
             self.blocks[name] = blocks = Blocks(rows, width, self.period // width, len(salts))
             salts += keys(-(-rows // blocks.rows_each), "blocks", name).tolist()
         self._salts = np.array(salts, dtype=np.uint64)
@@ -108,8 +111,10 @@ class Draw:
         starts = self.offsets[:, numbers] + rows % blocks.rows_each * blocks.width
         return table.unfold(0, blocks.width, 1)[starts].mul_(self.factors[:, numbers, None])
 
-    def added(self, name: str, index: int, base: Tensor, buffer: Tensor) -> Tensor:
-        """`base` plus one key's matrix, formed in `buffer` in one sweep over memory."""
+    def added(
+        self, name: str, index: int, base: Tensor, buffer: Tensor, stretch: Tensor | None
+    ) -> Tensor:
+        """`base` plus one key's matrix times `stretch`, formed in `buffer` in one sweep."""
         offsets, factors = self._on_host
         blocks = self.noise.blocks[name]
         if not factors[index, blocks.first] and base.dtype == buffer.dtype:
@@ -117,7 +122,11 @@ class Draw:
         for number, rows in blocks:
             part, offset = base[rows], offsets[index, number]
             window = self.noise.table[offset : offset + part.numel()].view_as(part)
-            torch.add(part, window, alpha=float(factors[index, number]), out=buffer[rows])
+            factor = float(factors[index, number])
+            if stretch is None:
+                torch.add(part, window, alpha=factor, out=buffer[rows])
+            else:
+                torch.addcmul(part, window, stretch[rows], value=factor, out=buffer[rows])
         return buffer
 
     def sums(self, name: str) -> Iterator[tuple[slice, Tensor]]:

@@ -58,3 +58,10 @@ class Trajectory:
 
     def _combination(self, vector: NDArray[np.float64]) -> Combination:
         return Combination(float(vector[_WEIGHTS]), float(vector[_BUFFER]), self.keys, vector[2:])
+
+
+@dataclass(frozen=True)
+class Adam:
+    beta1: float
+    beta2: float
+    weight_decay: float

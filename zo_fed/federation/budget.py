@@ -1,0 +1,138 @@
+"""A client's privacy budget, and the record of its replies that outlasts a restart."""
+
+import hashlib
+import logging
+import math
+import sqlite3
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from zo_fed.config.options import Local, Spec, state_folder
+from zo_fed.errors import InputError, RunError
+from zo_fed.protocol import Measurement
+from zo_fed.zo.privacy import Mechanism, calibrated, epsilon
+
+log = logging.getLogger(__name__)
+
+_SCHEMA = """
+PRAGMA locking_mode = EXCLUSIVE;
+BEGIN EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS plans (plan TEXT PRIMARY KEY, rate REAL, noise REAL, steps INTEGER);
+CREATE TABLE IF NOT EXISTS replies (plan TEXT, request TEXT, reply BLOB, UNIQUE (plan, request));
+COMMIT;
+"""
+
+
+def check_insisted(given: Spec, spec: Spec) -> None:
+    """A client that was given a budget joins no run that would spend more, whatever it is told."""
+    if not given.dp_epsilon:
+        return
+    if not spec.dp_epsilon:
+        raise InputError(f"--dp-epsilon is {given.dp_epsilon:g} here, but the run is not private")
+    for name, own in (("epsilon", given.dp_epsilon), ("delta", given.delta)):
+        if (theirs := getattr(spec, f"dp_{name}")) > own:
+            raise InputError(f"--dp-{name} is {own:g} here, but {theirs:g} in the run")
+
+
+class Budget:
+    """A plan is one place in one run. A client's own budget covers every plan in its record."""
+
+    def __init__(
+        self, spec: Spec, given: Spec, local: Local, run: int, place: int, size: int
+    ) -> None:
+        assert spec.dp_epsilon
+        self._spec, self._place = spec, place
+        self._plan = _digest(
+            run, place, spec.model_dump_json(exclude={"fingerprint", "large_model"})
+        )
+        self._delta = (given if given.dp_epsilon else spec).delta
+        self.path = _record(given, local, self._plan, place)
+        with self._guard():
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.path.touch(0o600)
+            self._db = sqlite3.connect(self.path, timeout=1)
+            self.close = weakref.finalize(self, self._db.close)
+            self._db.executescript(_SCHEMA)
+            self._uses = {
+                plan: (Mechanism(rate, noise), steps)
+                for plan, rate, noise, steps in self._db.execute("SELECT * FROM plans")
+            }
+
+        self._allowed = _most_rounds(spec) * spec.local_update_steps
+        if self._plan not in self._uses:
+            rate = min(1.0, spec.train_batch_size / size)
+            self._uses[self._plan] = calibrated(rate, self._allowed, spec.dp_epsilon, spec.delta), 0
+        self.mechanism = self._uses[self._plan][0]
+        at_most = self._uses | {self._plan: (self.mechanism, self._allowed)}
+        own = given.dp_epsilon or spec.dp_epsilon
+        if (needed := epsilon(at_most.values(), self._delta)) > own:
+            spent = self.spent()
+            self.close()
+            raise InputError(
+                f"this client has spent epsilon {spent:.3g}, and this run would take it to "
+                f"{needed:.3g}, over its --dp-epsilon={own:g}. Its record is {self.path}"
+            )
+        log.info(
+            "Client %d is private: sampling rate %.3g, noise %.4g, at most %d steps. Record: %s",
+            *(place, self.mechanism.rate, self.mechanism.noise, self._allowed, self.path),
+        )
+
+    def spent(self) -> float:
+        return epsilon(self._uses.values(), self._delta)
+
+    def report(self) -> None:
+        log.info(
+            "Client %d has spent epsilon %.4g at delta %g", self._place, self.spent(), self._delta
+        )
+
+    def answer(self, request: str, measure: Callable[[], Measurement]) -> Measurement:
+        """The earlier reply to this request, or a new one, which is on disk before it is sent."""
+        key = self._plan, request
+        with self._guard():
+            query = "SELECT reply FROM replies WHERE plan = ? AND request = ?"
+            if found := self._db.execute(query, key).fetchone():
+                return Measurement.FromString(found[0])
+        if (steps := self._uses[self._plan][1] + self._spec.local_update_steps) > self._allowed:
+            raise InputError(f"client {self._place} has spent this run's privacy budget")
+        measurement = measure()
+        with self._guard(), self._db:
+            plan = self._plan, self.mechanism.rate, self.mechanism.noise, steps
+            self._db.execute("INSERT OR REPLACE INTO plans VALUES (?, ?, ?, ?)", plan)
+            reply = measurement.SerializeToString()
+            self._db.execute("INSERT INTO replies VALUES (?, ?, ?)", (*key, reply))
+        self._uses[self._plan] = self.mechanism, steps
+        return measurement
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                raise InputError(
+                    f"another client is using the privacy record {self.path}; give each of this "
+                    "machine's clients its --client-id"
+                ) from None
+            raise RunError(f"cannot use the privacy record {self.path}: {error}") from None
+
+
+def _most_rounds(spec: Spec) -> int:
+    """That a client answers. It is sampled more often than this about once in a billion runs."""
+    if spec.aggregation_mode == "async":
+        return spec.iterations
+    share = spec.num_sample_clients / spec.num_clients
+    expected = spec.iterations * share
+    return min(spec.iterations, math.ceil(expected + 6.5 * (expected * (1 - share)) ** 0.5 + 14))
+
+
+def _record(given: Spec, local: Local, plan: str, place: int) -> Path:
+    if given.dp_epsilon:  # named by local facts alone, so that no master can bring about a new one
+        name = _digest(local.data_dir, local.client_id)
+        return local.dp_record or state_folder() / f"privacy/{name}.sqlite"
+    return (local.output_dir or state_folder()) / f"privacy/client-{place}-{plan}.sqlite"
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr([str(fact) for fact in facts]).encode()).hexdigest()[:16]
