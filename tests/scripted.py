@@ -81,7 +81,7 @@ class Client:
         for entry in instruction.entries:
             assert entry.round == self.round + 1
             self.round, self.checksum = entry.round, zlib.crc32(entry.SerializeToString())
-            self.weight += entry.steps[0].slopes[1]
+            self.weight += sum(entry.steps[0].slopes[1:])
         assert self.round == instruction.base_round
         reply = Reply(base_round=self.round)
         if instruction.kind != Instruction.CATCH_UP:

@@ -177,8 +177,9 @@ def test_a_simulated_attack_moves_the_mean_and_not_the_median(tiny):
         )
         return np.abs(entry.steps[0].slopes).max()
 
+    clean = first_entry(num_pert=20)
     attacked = {"byz_type": "gaussian", "num_pert": 20}
-    assert first_entry(**attacked) > 20 > 4 * first_entry(aggregation="median", **attacked)
+    assert first_entry(**attacked) > 3 * clean > first_entry(aggregation="median", **attacked)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

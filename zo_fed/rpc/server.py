@@ -64,6 +64,9 @@ class Server:
         finally:
             await checks.enter_graceful_shutdown()
             await self._server.stop(_GRACE_SECONDS)
+            # gRPC prints a traceback for a stream's task that the closing loop has to cancel.
+            if streams := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(streams, timeout=1)
 
     async def failure(self) -> None:
         """Raise the master's own error in serving a stream, such as a damaged ledger."""

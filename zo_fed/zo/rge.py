@@ -12,6 +12,9 @@ RGE = Method(
 CALIBRATION_DIRECTIONS = 16
 # Fitted once, to the best rate of a sweep on SST-2; docs/method.md has the figures.
 _SHARE_OF_STABLE_RATE = 0.02
+# Of one weight in one step. The curvature says nothing of the loss further off than a probe went,
+# and LoRA's grows from almost none as its second factor leaves 0.
+_LONGEST_STEP = 1e-3
 
 
 def learning_rate(curvature: float, spec: Spec) -> float:
@@ -25,6 +28,7 @@ def learning_rate(curvature: float, spec: Spec) -> float:
     rate = _SHARE_OF_STABLE_RATE * spec.num_pert * (1 - spec.momentum) / curvature
     # Of one entry of the gradient estimate, were the examples' slopes independent.
     square = curvature / (spec.train_batch_size * spec.num_sample_clients * spec.num_pert)
+    rate = min(rate, _LONGEST_STEP * (1 - spec.momentum) / square**0.5)
     if spec.optimizer == "adam":
         rate *= square ** (1 / 2)
     if spec.method == "hiso":  # its running mean H settles where H = square / H^2
