@@ -9,7 +9,9 @@ PROTOC = $(PROTO_VENV)/bin/python -m grpc_tools.protoc -I. \
 # With a GPU, pip's own choice of torch. Without one, the tested release. Override at will.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch,torch==2.13.0)
 
-.PHONY: demo test lint proto check-proto benchmark gpu
+DOCKER_BUILD ?= docker build
+
+.PHONY: demo test lint proto check-proto benchmark gpu options images pins deploy-check
 
 demo: $(VENV)/.ready
 	$(BIN)/zo-fed run --config configs/demo.yaml
@@ -31,6 +33,21 @@ gpu: RUN = $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON))
 gpu:
 	$(RUN) -m pytest -m gpu
 	$(RUN) -m benchmarks.speed --device cuda
+
+options: $(VENV)/.ready
+	$(BIN)/python docs/options.py > docs/options.md
+
+images: BUILD = $(DOCKER_BUILD) --file deploy/docker/Dockerfile --build-arg COMMIT=$$(git rev-parse HEAD)
+images:
+	$(BUILD) --target master --tag zo-fed-master .
+	$(BUILD) --target full --tag zo-fed .
+
+pins: $(VENV)/.ready
+	$(BIN)/python deploy/docker/pin.py
+
+# As root, with the tools that docs/deployment.md lists.
+deploy-check: $(VENV)/.ready
+	$(BIN)/pytest -m deploy
 
 proto: $(PROTO_VENV)/.ready
 	$(call PROTOC,.)

@@ -56,8 +56,12 @@ def answer(message: Down) -> Up | None:
     return Up(reply=Reply(base_round=asked.base_round, measurements=measured, sketch=sketch))
 
 
-async def clients(count: int, port: int, watch) -> None:
-    """Each has a connection of its own. `watch` is called four times a second."""
+def run_clients(count: int, port: int, watch, seconds: float = 0) -> None:
+    """Each has its own connection, and takes that long to measure. `watch` is called meanwhile."""
+    asyncio.run(_clients(count, port, watch, seconds))
+
+
+async def _clients(count: int, port: int, watch, seconds: float) -> None:
     own = find_credentials(Local(), "")
     secured = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
     options = settings.channel_options("127.0.0.1")
@@ -67,6 +71,8 @@ async def clients(count: int, port: int, watch) -> None:
             stream = FederationStub(channel).Join(wait_for_ready=True)
             await stream.write(Up(hello=Hello(options="{}")))
             while reply := answer(await stream.read()):
+                if seconds and reply.reply.measurements:
+                    await asyncio.sleep(seconds)
                 try:
                     await stream.write(reply)
                 except (asyncio.InvalidStateError, grpc.RpcError):  # the run ended meanwhile
@@ -104,7 +110,7 @@ def serve(process, port: int, count: int) -> float:
         if process.poll() is None:
             peaks.append(peak_megabytes(process.pid))
 
-    asyncio.run(clients(count, port, watch))
+    run_clients(count, port, watch)
     return max(peaks)
 
 
@@ -153,14 +159,18 @@ def long_ledger(folder: Path, rounds: int) -> None:
     )
 
 
+def prepare_for_crowds() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=1000)
     parser.add_argument("--sampled", type=int, default=100)
     parser.add_argument("--only", choices=["crowd", "ledger"])
     arguments = parser.parse_args()
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    prepare_for_crowds()
     print_header("Load", "The master")
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.only != "ledger":

@@ -66,7 +66,7 @@ def kill_within_line(folder):
             file.write('{"event": "round", "rou')
         kill(folder)
 
-    folder._add_line = half
+    folder._views.add = half
 
 
 class Role:

@@ -33,7 +33,7 @@ class OnDevice(TorchDispatchMode):
             target = (kwargs or {}).get("device")
             if args[0].is_meta and target == torch.device("cpu"):
                 self.waits += 1
-                return torch.zeros(args[0].shape)
+                return torch.zeros(args[0].shape, dtype=args[0].dtype)
         assert len({t.device for t in tensors if t.dim()}) <= 1, operation
         return operation(*args, **kwargs or {})
 

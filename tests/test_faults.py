@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import signal
 import time
 from functools import partial
@@ -264,3 +265,12 @@ def test_status_shows_who_is_where(roles, run, capsys):
     master.finish(-signal.SIGKILL)
     assert "its master is not running" in status("run")
     assert call("status", f"--rpc_master_port={roles.port}") == 1
+
+
+def test_a_finished_master_that_is_started_again_tells_those_who_wait(roles, flags, simulated):
+    waiting = [roles.start(command) for command in ("client", "client", "client", "eval")]
+    master = roles.start(
+        "master", "--output-dir", shutil.copytree(simulated, "run"), "--join-wait=200"
+    )
+    assert all("The run has finished" in role.finish() for role in waiting)
+    master.finish(seconds=30)

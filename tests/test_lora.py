@@ -18,6 +18,7 @@ from zo_fed.engine.overlay import Probes
 from zo_fed.federation.replica import Replica
 from zo_fed.protocol import Entry, Step
 from zo_fed.tasks.catalog import TASKS
+from zo_fed.zo import rge
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -72,3 +73,9 @@ def test_the_adapter_and_the_merged_model_score_as_the_run_did(flags, tiny):
 def test_an_unknown_target_names_the_layers(flags, capsys):
     assert call("simulate", *flags, "--lora-targets=q_proj,wq") == 2
     assert '"wq" is not one of fc1, fc2, k_proj' in capsys.readouterr().err
+
+
+def test_the_calibrated_rate_moves_a_weight_no_further_than_a_probe():
+    spec = Spec(lora=True).resolved()
+    curvature = 0.255  # of DistilGPT2's adapters on SST-2, where 0.39 diverged and 0.04 learned
+    assert 0.02 < rge.learning_rate(curvature, spec) < 0.04

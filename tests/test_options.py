@@ -73,7 +73,7 @@ def test_one_client_needs_no_second_flag():
         ("status nowhere", "nowhere is not a run folder"),
         ("score nowhere", "nowhere is not a run folder"),
         ("score nowhere --round=last", '"last" is neither a round nor "best"'),
-        ("train", "invalid choice: 'train'"),
+        ("train", "there is no command train"),
     ],
 )
 def test_bad_options_give_one_line_and_create_nothing(arguments, message, capsys, tmp_path):
@@ -132,3 +132,17 @@ def test_options_that_the_model_or_machine_rules_out_leave_the_folder_free(
     assert call("simulate", *flags, option, "--output-dir=run") == 2
     assert message in capsys.readouterr().err
     assert call("simulate", *flags, "--iterations=1", "--seed=7", "--output-dir=run") == 0
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("simualte", "simulate"),
+        ("run --num-perts=1", "--num-pert"),
+        ("run --dataset=SST-2", "sst2"),
+        ("run --method=Fast", "fast"),
+    ],
+)
+def test_a_mistyped_word_gets_a_suggestion(typed, meant, capsys):
+    assert call(*typed.split()) == 2
+    assert f"did you mean {meant}?" in capsys.readouterr().err

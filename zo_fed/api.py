@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from zo_fed.config.options import Local, Spec
 from zo_fed.config.sources import read_options
 from zo_fed.federation.checkpoints import Round, finished_replica
-from zo_fed.federation.folder import METRICS, SUMMARY
+from zo_fed.federation.folder import SUMMARY
+from zo_fed.federation.views import METRICS
 from zo_fed.launch import simulation
 from zo_fed.registry import register_task
 from zo_fed.report.logs import logging_to, screen

@@ -13,6 +13,10 @@ class InputError(RunError):
     exit_status = 2
 
 
+class Diverged(RunError):
+    """The loss has run away, and would again with the same options."""
+
+
 class StorageError(RunError):
     """The run folder cannot be written for now. The run can resume."""
 

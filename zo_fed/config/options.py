@@ -249,6 +249,9 @@ class Local(Options):
     output_dir: Folder | None = option(
         None, "The run folder. If it holds this run, the run resumes. Default: new, under runs/."
     )
+    log_to_tensorboard: bool = option(
+        False, "Keep the metrics as an event file too, in the run folder's tensorboard/."
+    )
     plugin: str | None = option(
         None, "Comma-separated Python files or modules of your own, to import before anything else."
     )
@@ -286,7 +289,7 @@ class Local(Options):
     join_wait: float = option(
         20,
         "Seconds that a master with enough clients waits for absent ones before it resumes, or "
-        "with --min-clients before it starts.",
+        "with --min-clients before it starts; and at the end, to tell them.",
         ge=0,
     )
     dp_record: Folder | None = option(
@@ -300,6 +303,9 @@ class Local(Options):
     )
     device: str = option(
         "auto", "auto, cpu, cuda, cuda:N or mps.", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"
+    )
+    device_map: Literal["auto"] | None = option(
+        None, "Spread the weights of a model that is too large for one GPU over all of them."
     )
     threads: int | None = option(
         None, "CPU threads. Default: the cores, shared among a round's clients on loopback.", ge=1
@@ -322,5 +328,10 @@ class Local(Options):
             raise InputError(
                 f"--min-clients={self.min_clients} is more than --num-clients={spec.num_clients}"
             )
-        if self.offload and spec.method in ("hiso", *FIRST_ORDER):
-            raise InputError(f"--method={spec.method} needs its state on the device, not --offload")
+        apart = [flag(name) for name in ("offload", "device_map") if getattr(self, name)]
+        if apart and spec.method in ("hiso", *FIRST_ORDER):
+            raise InputError(
+                f"--method={spec.method} needs its state on one device, not {apart[0]}"
+            )
+        if self.device_map and (self.offload or self.compile):
+            raise InputError("--device-map goes with neither --offload nor --compile")

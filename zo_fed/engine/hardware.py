@@ -6,14 +6,18 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from zo_fed.config.options import Dtype, Local
+from zo_fed.engine.team import Team
 from zo_fed.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
+
+# The bytes of weights that each GPU may take.
+Room = dict[int | str, int]
 
 CPU = torch.device("cpu")
 # A reference step has six passes, and Python between the kernels runs in one thread at a time.
@@ -37,6 +41,9 @@ class Hardware:
     workers: int = 1
     offload: bool = False
     compile: bool = False
+    # If set, the weights lie there, and a pass fetches each to `device` as it needs it.
+    room: Room | None = None
+    team: Team = field(default_factory=Team)
 
     @property
     def home(self) -> torch.device:
@@ -44,8 +51,13 @@ class Hardware:
         return CPU if self.offload else self.device
 
 
-def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1) -> Hardware:
+def choose_hardware(
+    dtype: Dtype, local: Local, place: int = 0, sharing: int = 1, team: Team | None = None
+) -> Hardware:
     """Set this process up. `place` picks a GPU in turn; `sharing` processes divide the cores."""
+    team = team or Team()
+    if team.size > 1 and torch.cuda.is_available():
+        place = torch.cuda.current_device()
     device = _device(local.device, place)
     on_cpu = device.type == "cpu"
     threads = local.threads or max(1, _cores() // sharing)
@@ -59,16 +71,26 @@ def choose_hardware(dtype: Dtype, local: Local, place: int = 0, sharing: int = 1
             log.warning("This CPU has no fast %s, so it computes in float32.", dtype)
             dtype = "float32"
     budget = Hardware.budget if on_cpu or local.offload else 2**32
+    budget = local.memory_budget * 2**20 if local.memory_budget else budget
     side_by_side = on_cpu and not (local.offload or local.compile)
     return Hardware(
         device,
         getattr(torch, dtype),
-        budget=local.memory_budget * 2**20 if local.memory_budget else budget,
+        budget=budget,
         batched=local.compile or not (on_cpu or local.offload),
         workers=min(threads, _MOST_WORKERS) if side_by_side else 1,
         offload=local.offload,
         compile=local.compile,
+        room=_room(device, budget) if local.device_map and device.type == "cuda" else None,
+        team=team,
     )
+
+
+def _room(device: torch.device, budget: int) -> Room:
+    """Each GPU keeps some memory for applying entries, and `device` more for its passes."""
+    free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())}
+    free[device.index] -= 2 * budget
+    return {gpu: max(0, int(0.9 * size)) for gpu, size in free.items()}
 
 
 @contextmanager

@@ -30,7 +30,7 @@ from zo_fed.zo.methods import METHODS
 class LanguageLearner:
     def __init__(self, task: TextTask, spec: Spec, hardware: Hardware) -> None:
         self._task, self._spec, self._hardware = task, spec, hardware
-        self.model = load_model(spec.large_model, hardware.home)
+        self.model = load_model(spec.large_model, hardware.home, hardware.room)
         self.tokenizer = load_tokenizer(spec.large_model)
         self.fingerprint = fingerprint(self.model, self.tokenizer)
         self._own_limit = self.tokenizer.model_max_length

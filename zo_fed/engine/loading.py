@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.hooks import remove_hook_from_submodules
 from huggingface_hub.errors import GatedRepoError
 from torch import nn
 from transformers import (
@@ -25,24 +25,26 @@ from transformers import (
 
 from zo_fed.config.names import MODELS, OPT, suggestion
 from zo_fed.engine.architectures import check_supported
+from zo_fed.engine.hardware import Room
 from zo_fed.errors import InputError, first_line
 
 _MOST_BLOCKS = 512
 
 
-def load_model(name: str, device: torch.device) -> PreTrainedModel:
-    """In float32, which holds any checkpoint exactly, and straight onto `device`."""
+def load_model(name: str, device: torch.device, room: Room | None = None) -> PreTrainedModel:
+    """In float32, which holds any checkpoint exactly, and straight onto `device` or into `room`."""
     # Otherwise Transformers asks a web service to convert a checkpoint, and hands it the token.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     with _loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         check_supported(config)
-        _check_fits(name, config, device)
+        _check_fits(name, config, device, room)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype=torch.float32,
-            device_map=None if device.type == "cpu" else device,
+            device_map="auto" if room else None if device.type == "cpu" else device,
+            max_memory=room,
             # Meta publishes OPT as .bin files alone, which go through torch's weights-only reader.
             use_safetensors=None if name in OPT.values() else True,
             trust_remote_code=False,
@@ -51,6 +53,10 @@ def load_model(name: str, device: torch.device) -> PreTrainedModel:
     model: PreTrainedModel = loaded[0]
     if missing := sorted(loaded[1]["missing_keys"]):
         raise InputError(f"--large-model: {name} has no weights for {missing[0]}")
+    if any(weight.is_meta for weight in model.parameters()):  # Accelerate left it on disk
+        raise InputError(f"--device-map: the layers of {name} do not fit into the GPUs")
+    # Accelerate's hooks would move each layer's inputs; the engine fetches its weights instead.
+    remove_hook_from_submodules(model)
     return model.requires_grad_(False)
 
 
@@ -78,7 +84,9 @@ def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> 
     return digest.hexdigest()[:32]
 
 
-def _check_fits(name: str, config: PreTrainedConfig, device: torch.device) -> None:
+def _check_fits(
+    name: str, config: PreTrainedConfig, device: torch.device, room: Room | None
+) -> None:
     """Refuse a model by its config, before its weights are downloaded or allocated."""
     if config.num_hidden_layers > _MOST_BLOCKS:
         raise InputError(f"--large-model: {name} has over {_MOST_BLOCKS} blocks")
@@ -88,19 +96,19 @@ def _check_fits(name: str, config: PreTrainedConfig, device: torch.device) -> No
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
+    memory, where = (sum(room.values()), "--device-map") if room else (memory, str(device))
     if needed > memory:
-        advice = "; try half precision with --offload, or --device=cpu" * (device.type == "cuda")
+        advice = "; try --device-map=auto, or half precision with --offload"
         raise InputError(
-            f"--large-model: {name} needs {needed / 1e9:,.0f} GB, and {device} has "
-            f"{memory / 1e9:,.0f} GB{advice}"
+            f"--large-model: {name} needs {needed / 1e9:,.0f} GB, and {where} has "
+            f"{memory / 1e9:,.0f} GB{advice * (device.type == 'cuda' and not room)}"
         )
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # the caller shows the wait
     try:
         yield
     except (InputError, MemoryError, torch.OutOfMemoryError):

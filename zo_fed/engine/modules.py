@@ -35,6 +35,8 @@ class ModuleLearner:
 
     def __init__(self, task: ModuleTask, spec: Spec, hardware: Hardware) -> None:
         self._task, self._spec, self._hardware = task, spec, hardware
+        if hardware.room:
+            raise InputError(f"--device-map is for language models, and {spec.dataset} has none")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
             self.model = task.model().float().eval().to(hardware.home)

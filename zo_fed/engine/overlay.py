@@ -26,13 +26,13 @@ class Overlay:
 
     def base(self, name: str, rows: Tensor | None = None) -> Tensor:
         """A tensor, or some of its rows, after the local steps: `[rows, width]`."""
-        weight = self.weights.working[name]
+        weight = self.weights.read(name, rows)
         if self.moved is None or name not in self.moved[1].names:
-            return weight if rows is None else weight[rows]
+            return weight
         change, terms = self.moved
         if rows is not None:
             values = self.weights.add_state(name, change, rows, terms.sum_of_rows(name, rows))
-            return values.add_(weight[rows])
+            return values.add_(weight)
         moved = torch.empty_like(weight, dtype=torch.float32)
         for block, values in self.weights.combine(name, change, terms):
             torch.add(weight[block], values, out=moved[block])

@@ -18,10 +18,8 @@ def sketch(matrices: Sequence[Tensor], round: int, size: int) -> list[float]:
     """About the norm of the rows that a round reads, then projections u^T W v of them."""
     stride = -(-sum(matrix.numel() for matrix in matrices) // _MOST_READ)
     parts = [matrix[round % min(stride, len(matrix)) :: stride] for matrix in matrices]
-    by_row = torch.cat(
-        [linear(part, _noise(part.shape[1], size - 1, part.device)) for part in parts]
-    )
-    by_row = by_row.cpu().double()
+    projected = [linear(part, _noise(part.shape[1], size - 1, part.device)) for part in parts]
+    by_row = torch.cat([rows.to(projected[0].device) for rows in projected]).cpu().double()
     # A power of two, so that few lengths are cached.
     across = _noise(1 << len(by_row).bit_length(), size - 1, by_row.device)[:, : len(by_row)]
     norm = by_row.square().sum().div(size - 1).sqrt()

@@ -24,12 +24,11 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module, hardware: Hardware) -> None:
-        self._workers = hardware.workers
+        self._workers, self._device = hardware.workers, hardware.device
         self.exact: dict[str, Tensor] = {}
         self.working: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}  # momentum; empty until a step has some
         self._moments: dict[str, tuple[Tensor, Tensor]] = {}
-        self._adam_steps = 0
         for name, parameter in model.named_parameters():
             self.exact[name] = self.working[name] = parameter.data.view(as_matrix(parameter.shape))
             if parameter.is_cpu:
@@ -39,6 +38,11 @@ class Weights:
             if hardware.offload:
                 dtype = hardware.dtype if parameter.dim() > 1 else torch.float32
                 self.working[name] = self.exact[name].to(hardware.device, dtype, copy=True)
+
+    def read(self, name: str, rows: Tensor | None = None) -> Tensor:
+        """A tensor or some of its rows, on the device that computes."""
+        weight = self.working[name]
+        return (weight if rows is None else weight[rows.to(weight.device)]).to(self._device)
 
     def advance(self, trajectory: Trajectory, directions: Directions) -> None:
         """Take all of a trajectory's steps in one pass over the weights."""
@@ -59,10 +63,9 @@ class Weights:
 
         self._write_each(write, directions.names)
 
-    def advance_adam(self, estimate: Terms, lr: float, adam: Adam) -> None:
-        """One step of `torch.optim.Adam`. It is not linear, so each takes a pass of its own."""
-        self._adam_steps += 1
-        of_mean, of_squares = (1 - beta**self._adam_steps for beta in (adam.beta1, adam.beta2))
+    def advance_adam(self, estimate: Terms, lr: float, adam: Adam, step: int) -> None:
+        """A step, from 1, of `torch.optim.Adam`. It is not linear, so each takes a pass."""
+        of_mean, of_squares = (1 - beta**step for beta in (adam.beta1, adam.beta2))
 
         def write(name: str) -> None:
             weight = self.exact[name]

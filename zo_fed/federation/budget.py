@@ -5,7 +5,7 @@ import logging
 import math
 import sqlite3
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -87,23 +87,25 @@ class Budget:
             "Client %d has spent epsilon %.4g at delta %g", self._place, self.spent(), self._delta
         )
 
-    def answer(self, request: str, measure: Callable[[], Measurement]) -> Measurement:
-        """The earlier reply to this request, or a new one, which is on disk before it is sent."""
-        key = self._plan, request
+    def recall(self, request: str) -> Measurement | None:
+        """The earlier reply to this request. Without one, raises unless a new one is allowed."""
         with self._guard():
             query = "SELECT reply FROM replies WHERE plan = ? AND request = ?"
-            if found := self._db.execute(query, key).fetchone():
+            if found := self._db.execute(query, (self._plan, request)).fetchone():
                 return Measurement.FromString(found[0])
-        if (steps := self._uses[self._plan][1] + self._spec.local_update_steps) > self._allowed:
+        if self._uses[self._plan][1] + self._spec.local_update_steps > self._allowed:
             raise InputError(f"client {self._place} has spent this run's privacy budget")
-        measurement = measure()
+        return None
+
+    def record(self, request: str, measurement: Measurement) -> None:
+        """Put a new reply on disk, before it is sent."""
+        steps = self._uses[self._plan][1] + self._spec.local_update_steps
         with self._guard(), self._db:
             plan = self._plan, self.mechanism.rate, self.mechanism.noise, steps
             self._db.execute("INSERT OR REPLACE INTO plans VALUES (?, ?, ?, ?)", plan)
-            reply = measurement.SerializeToString()
-            self._db.execute("INSERT INTO replies VALUES (?, ?, ?)", (*key, reply))
+            reply = self._plan, request, measurement.SerializeToString()
+            self._db.execute("INSERT INTO replies VALUES (?, ?, ?)", reply)
         self._uses[self._plan] = self.mechanism, steps
-        return measurement
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from zo_fed.federation.folder import recorded_data_dir
 from zo_fed.federation.ledger import Ledger, Line, score_line
 from zo_fed.federation.replica import Replica
 from zo_fed.report.progress import headline
+from zo_fed.report.waits import downloading, waiting
 from zo_fed.tasks.shares import Shares
 from zo_fed.tasks.splits import validation_batches
 
@@ -29,26 +30,29 @@ def replay(run: Path, round: Round, changes: Spec, local: Local) -> Replica:
     with Ledger(run) as ledger:
         spec = _changed(ledger.spec(), changes)
         through = _find(ledger, round)
-        replica = Replica(spec, choose_hardware(spec.model_dtype, local))
+        with waiting("Loading the model", downloading):
+            replica = Replica(spec, choose_hardware(spec.model_dtype, local))
         if replica.fingerprint != spec.fingerprint:
             raise InputError(
                 f"--large-model: the base weights or tokenizer of {spec.large_model} differ from "
                 "the run's"
             )
-        if spec.method in FIRST_ORDER:
-            trained = ledger.spec().resolved()
-            data = recorded_data_dir(run, trained.dataset)
-            shares = Shares(trained, data, replica.learner.tokenizer)
-            Baseline(replica, shares).take(ledger.entries(through))
-        else:
-            replica.apply(ledger.entries(through))
+        with waiting("Replaying", lambda: f"round {replica.round:,} of {through:,}"):
+            if spec.method in FIRST_ORDER:
+                trained = ledger.spec().resolved()
+                data = recorded_data_dir(run, trained.dataset)
+                shares = Shares(trained, data, replica.learner.tokenizer)
+                Baseline(replica, shares).take(ledger.entries(through))
+            else:
+                replica.apply(ledger.entries(through))
     return replica
 
 
 def score_checkpoint(run: Path, round: Round, changes: Spec, local: Local) -> Line:
     replica = replay(run, round, changes, local)
     folder = local.data_dir or recorded_data_dir(run, replica.spec.dataset)
-    batches = list(validation_batches(replica.spec, folder, replica.learner.tokenizer))
+    with waiting("Loading the data", downloading):
+        batches = list(validation_batches(replica.spec, folder, replica.learner.tokenizer))
     return score_line(replica.round, score(replica, batches))
 
 
@@ -66,7 +70,10 @@ def export_checkpoint(
     replica = finished_replica(run, round, changes, local)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial:
+        with (
+            tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial,
+            waiting(f"Writing {out}"),
+        ):
             # float32 unless given
             replica.learner.save(Path(partial), getattr(torch, changes.model_dtype), merge)
             for file in Path(partial).iterdir():

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 
 import numpy as np
@@ -62,13 +62,14 @@ def measure_privately(
     """Of the data, the measurement holds only what the mechanism has released."""
     spec, round, (split, share) = replica.spec, instruction.base_round + 1, shares.of(place)
     assert spec.dp_clip
-    own, trajectory = Measurement(place=place), replica.at_rest()
+    own, trajectory, agreed = Measurement(place=place), replica.at_rest(), replica.team.agreed
     for step in range(spec.local_update_steps):
         keys = addresses.direction_keys(spec.seed, round, step, instruction.directions)
         losses, slopes = np.zeros(0), np.zeros((len(keys), 0))
-        if picks := share[mechanism.sample(len(share))].tolist():
+        if picks := share[agreed(partial(mechanism.sample, len(share)))].tolist():
             [(losses, slopes, _)] = _estimate(replica, [split.batch(picks)], keys, trajectory)
-        loss, report = mechanism.release(losses, slopes, spec.dp_clip, spec.train_batch_size)
+        release = partial(mechanism.release, losses, slopes, spec.dp_clip, spec.train_batch_size)
+        loss, report = agreed(release)
         own.steps.append(as_step(report, spec, place, round, step))
         own.loss += loss / spec.local_update_steps
         own.forward_passes += spec.train_batch_size * _count_probes(replica, keys)
@@ -107,7 +108,7 @@ def _estimate(
     def losses_at(keys: Keys, lengths: Array) -> Array:
         probes = Probes(replica.directions, keys, lengths, moved, replica.method.reads_only)
         passes[:] += [replica.learner.passes(batch, probes) for batch in batches]
-        return replica.learner.losses(together, probes)
+        return replica.team.divided(lambda part: replica.learner.losses(part, probes), together)
 
     with np.errstate(invalid="ignore"):
         losses, slopes = ESTIMATORS[replica.spec.grad_estimate_method](

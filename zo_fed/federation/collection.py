@@ -40,6 +40,7 @@ class Answer:
     peer: Peer
     round: int  # that it was asked in
     measurement: Measurement
+    seconds: float  # its share of the time from the request to the reply
 
 
 class Collection:
@@ -119,7 +120,8 @@ class Collection:
             if (reply := self._asked.pop(peer)[1].result()) is None:
                 continue
             for measurement in reply.measurements:
-                answer, place = Answer(peer, reply.base_round + 1, measurement), measurement.place
+                seconds, place = peer.seconds / len(reply.measurements), measurement.place
+                answer = Answer(peer, reply.base_round + 1, measurement, seconds)
                 refused = f"Refused client {place}'s reply for round {answer.round}"
                 if self._round - answer.round > self._spec.max_staleness:
                     log.info("%s: it is later than --max-staleness", refused)

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from statistics import median
 
-from zo_fed.errors import RunError
+from zo_fed.errors import Diverged
 from zo_fed.federation.ledger import Ledger
 
 _WINDOW = 10
@@ -26,14 +26,14 @@ class DivergenceWatch:
         if len(self._recent) == _WINDOW and median(self._recent) > self._limit(_DIVERGED):
             raise self.error(f"the loss rose from {self._start:.3g} to {median(self._recent):.3g}")
 
-    def error(self, symptom: str) -> RunError:
+    def error(self, symptom: str) -> Diverged:
         if not self._ledger.rounds:
-            return RunError(f"{symptom}; try a smaller --mu, or --model-dtype=float32")
+            return Diverged(f"{symptom}; try a smaller --mu, or --model-dtype=float32")
         # A round's loss is measured before its step, on the weights of the round before.
         rounds = range(self._ledger.rounds, 0, -1)
         losses = ((round, self._ledger.round_line(round)["loss"]) for round in rounds)
         good = next((round for round, loss in losses if loss <= self._limit(_GOOD)), 1)
-        return RunError(
+        return Diverged(
             f"the run diverged and stopped after round {self._ledger.rounds}: {symptom}. Start a "
             f"new one with a lower --lr; `zo-fed export --round={good - 1}` has its last good round"
         )

@@ -1,23 +1,23 @@
 """The master's run folder. The ledger is the truth; the other files are views of it."""
 
 import json
-import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from zo_fed.config.options import Local, Spec
 from zo_fed.config.sources import as_yaml, read_file
-from zo_fed.errors import InputError, StorageError
+from zo_fed.errors import InputError
 from zo_fed.federation.ledger import FILE_NAME, TOTALS, Ledger, Line
+from zo_fed.federation.views import METRICS, Views, replace
 from zo_fed.protocol import Entry
 
-CONFIG, METRICS, SUMMARY, SPLIT = "config.yaml", "metrics.jsonl", "summary.json", "split.json"
+CONFIG, SUMMARY, SPLIT, DIVERGED = "config.yaml", "summary.json", "split.json", "diverged.txt"
 _LOCK, _ADDRESS = ".lock", ".address"
 
 
@@ -33,23 +33,21 @@ class RunFolder:
             recorded_data_dir(path, self.spec.dataset) if ledger.rounds else None
         )
         self.local = local.model_copy(update={"output_dir": path, "data_dir": data_dir})
-        # Lines are only ever appended, each after its commit, so a file of this size is whole.
-        metrics = path / METRICS
-        self._whole = ledger.size_of_lines() == (metrics.stat().st_size if metrics.exists() else -1)
+        self._views = Views(path, ledger, events=local.log_to_tensorboard)
 
     def publish(self, local: Local) -> None:
         """Leave word of how to reach the master, for as long as it holds the folder."""
         reach = {"rpc_master_addr", "rpc_master_port", "insecure", "credentials"}
-        self.replace(_ADDRESS, [local.model_dump_json(include=reach).encode()])
+        replace(self.path / _ADDRESS, [local.model_dump_json(include=reach).encode()])
 
     def begin(self, fingerprint: str) -> None:
         """Record the spec, now that a participant has shown that it can run it."""
         if not self.ledger.rounds:
             self.ledger.clear_scores()  # round 0 of an abandoned start
         self.settle(fingerprint=fingerprint)
-        if not (self._whole and self.ledger.rounds):
-            self._rewrite_metrics()
-        (self.path / SUMMARY).unlink(missing_ok=True)
+        self._views.open()
+        for ending in (SUMMARY, DIVERGED):
+            (self.path / ending).unlink(missing_ok=True)
 
     def settle(self, **options: Any) -> None:
         """Store the spec, with options that the run has found out for itself."""
@@ -57,15 +55,15 @@ class RunFolder:
         self.ledger.set_spec(self.spec)
         data = self.local.model_dump(mode="json", include={"data_dir"}, exclude_none=True)
         text = as_yaml(self.spec.model_dump(mode="json", exclude_none=True) | data)
-        self.replace(CONFIG, [text.encode()])
+        replace(self.path / CONFIG, [text.encode()])
 
     def add_round(self, entry: Entry, line: Line) -> None:
         self.ledger.append(entry, line)
-        self._add_line(line)
+        self._views.add(line)
 
     def add_score(self, line: Line) -> None:
         self.ledger.add_score(line)
-        self._add_line(line)
+        self._views.add(line)
 
     def totals(self, round: int) -> dict[str, Any]:
         """What the run had spent by the end of a round."""
@@ -77,8 +75,8 @@ class RunFolder:
         final = self.ledger.score_line(rounds)
         summary = {"rounds": rounds, **self.totals(rounds), "final_eval": final}
         summary["cut"] = self.ledger.round_line(rounds).get("cut", 0)
-        self._rewrite_metrics()
-        self.replace(SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
+        self._views.close()
+        replace(self.path / SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
         return summary
 
     def _resumed(self, given: Spec) -> Spec:
@@ -93,22 +91,6 @@ class RunFolder:
                 f"{self.ledger.rounds} rounds"
             )
         return spec
-
-    def _rewrite_metrics(self) -> None:
-        self.replace(METRICS, self.ledger.lines())
-
-    def _add_line(self, line: Line) -> None:
-        with _writing(self.path / METRICS, "ab") as file:
-            file.write(f"{json.dumps(line)}\n".encode())
-
-    def replace(self, name: str, content: Iterable[bytes]) -> None:
-        partial = self.path / f".{name.lstrip('.')}.partial"
-        try:
-            with _writing(partial, "wb") as file:
-                file.writelines(content)
-            partial.replace(self.path / name)
-        finally:
-            partial.unlink(missing_ok=True)  # on a full disk, give its space back
 
 
 @contextmanager
@@ -159,13 +141,3 @@ def recorded_data_dir(path: Path, dataset: str) -> Path | None:
 def _new_folder() -> Path:
     Path("runs").mkdir(exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).resolve()
-
-
-@contextmanager
-def _writing(path: Path, mode: str) -> Iterator[IO[bytes]]:
-    """A new file is its owner's alone, whatever the folder allows."""
-    try:
-        with open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            yield file
-    except OSError as error:
-        raise StorageError(path, error.strerror) from None

@@ -9,6 +9,7 @@ import numpy as np
 
 from zo_fed.federation.checks import Refusal, printable
 from zo_fed.federation.folder import SPLIT, RunFolder
+from zo_fed.federation.views import replace
 from zo_fed.protocol import Ready
 from zo_fed.zo.estimators import Array
 
@@ -60,7 +61,7 @@ class Holdings:
             rows = ",\n".join(
                 json.dumps(share) for _, share in sorted((known | self._shares).items())
             )
-            self._folder.replace(SPLIT, [f"[\n{rows}\n]\n".encode()])
+            replace(self._folder.path / SPLIT, [f"[\n{rows}\n]\n".encode()])
             self._unwritten = False
 
     def _recorded(self) -> dict[int, Any]:

@@ -22,6 +22,7 @@ FORMAT = 1
 FILE_NAME = "ledger.sqlite"
 # Two seconds of a 64 kbit/s link. A keepalive ping waits behind a page, and must not time out.
 PAGE_BYTES = 2**14
+_ROUNDS_A_READ = 2000
 
 _SCHEMA = f"""
 BEGIN;
@@ -90,13 +91,17 @@ class Ledger:
         """A number drawn when the ledger was made."""
         return int(self._one("PRAGMA application_id")) % 2**32
 
+    @property
+    def begun(self) -> bool:
+        return bool(self._one("SELECT count(*) FROM run"))
+
     def spec(self) -> Spec:
         with self._guard():
             row = self._db.execute("SELECT CAST(spec AS BLOB), checksum FROM run").fetchone()
         if row is None:
             raise InputError(f"{self.path} holds no run yet")
         if row[0] is None or zlib.crc32(row[0]) != row[1]:
-            raise self._damaged("its spec")
+            raise self.damaged("its spec")
         try:
             return Spec.model_validate_json(row[0])
         except ValidationError:
@@ -136,7 +141,7 @@ class Ledger:
                 if (size := size + len(data)) > PAGE_BYTES:
                     break
         if not entries:
-            raise self._damaged(f"round {after + 1}")
+            raise self.damaged(f"round {after + 1}")
         return entries
 
     def entries(self, through: int) -> Iterator[Entry]:
@@ -174,10 +179,17 @@ class Ledger:
 
     def lines(self) -> Iterator[bytes]:
         """Every round's and score's line, as JSON, in the order of rounds."""
-        each = "SELECT round, {}, CAST(coalesce(line, '') || x'0a' AS BLOB) FROM {}"
+        each = (
+            "SELECT round, {}, CAST(coalesce(line, '') || x'0a' AS BLOB) FROM {} "
+            "WHERE round BETWEEN :first AND :last"
+        )
         query = f"{each.format(0, 'entries')} UNION ALL {each.format(1, 'scores')} ORDER BY 1, 2"
-        with self._guard():
-            yield from map(itemgetter(2), self._db.execute(query))
+        # A few at a time, because a master cannot commit while another process reads.
+        for first in range(0, self.rounds + 1, _ROUNDS_A_READ):
+            last = min(first + _ROUNDS_A_READ - 1, self.rounds)
+            with self._guard():
+                rows = self._db.execute(query, {"first": first, "last": last}).fetchall()
+            yield from map(itemgetter(2), rows)
 
     def size_of_lines(self) -> int:
         """The bytes that `lines` gives. Reads the whole file, and raises if rounds are lost."""
@@ -186,7 +198,7 @@ class Ledger:
             count, of_rounds = self._db.execute(query + "entries").fetchone()
             of_scores = self._db.execute(query + "scores").fetchone()[1]
         if count != self.rounds:
-            raise self._damaged(f"it has {count} of {self.rounds} rounds")
+            raise self.damaged(f"it has {count} of {self.rounds} rounds")
         return int(of_rounds + of_scores)
 
     def _one(self, query: str, *values: int) -> Any:
@@ -199,7 +211,7 @@ class Ledger:
             line: Line = json.loads(text)
             if line["round"] == round and all(math.isfinite(line[name]) for name in numbers):
                 return line
-        raise self._damaged(f"the metrics of round {round}")
+        raise self.damaged(f"the metrics of round {round}")
 
     def _check_format(self, create: bool) -> None:
         version = self._db.execute("PRAGMA user_version").fetchone()[0]
@@ -214,7 +226,7 @@ class Ledger:
         elif version != FORMAT:
             raise InputError(f"{self.path} is not a ledger")
 
-    def _damaged(self, part: object) -> InputError:
+    def damaged(self, part: object) -> InputError:
         return InputError(f"{self.path} is damaged ({part}); restore it from a copy")
 
     @contextmanager
@@ -226,5 +238,5 @@ class Ledger:
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code not in _OF_THE_MACHINE:
-                raise self._damaged(error) from None
+                raise self.damaged(error) from None
             raise StorageError(self.path, error) from None

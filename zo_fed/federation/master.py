@@ -51,6 +51,17 @@ class Master:
         finally:
             self.roster.dismiss(goodbye)
 
+    async def tell_latecomers(self) -> None:
+        """After the run. A participant that is just restarting would wait in vain for a master."""
+        scored = bool(self._spec.eval_iterations) and not self._evaluation.unfinished
+        wait = self.folder.local.join_wait
+        deadline = time.monotonic() + wait
+        while self.roster.dismissed < self._spec.num_clients + scored:
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            self.progress.waiting(f"Finished; waiting up to {wait:g} s to tell absent participants")
+            await self.roster.change(left)
+
     async def _train(self) -> None:
         await self._gather()
         origin = None
@@ -144,6 +155,7 @@ class Master:
             "loss": fmean(answer.measurement.loss for answer in answers),
             "seconds": round(now - start, 6),
             "clients": [answer.measurement.place for answer in answers],
+            "client_seconds": [float(f"{answer.seconds:.3g}") for answer in answers],
             "train_seconds": round(now - origin, 6),
             "forward_passes": round(self._passes),
             "bytes_up": self.roster.traffic.up,
@@ -151,6 +163,8 @@ class Master:
         }
         if self._spec.aggregation_mode == "async":
             line["staleness"] = [number - answer.round for answer in answers]
+        if number == 1 and self._spec.lr is None:
+            line["calibrated"] = True
         if self._cut:
             line["cut"] = self._cut
         agreed = next((a.peer.sketch for a in answers if a.peer.round == number - 1), ())

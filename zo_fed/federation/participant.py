@@ -6,14 +6,17 @@ import gc
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from zo_fed.config.options import Local, Spec
+from zo_fed.engine.team import Team
 from zo_fed.errors import InputError, RunError
 from zo_fed.federation.budget import check_insisted
 from zo_fed.federation.checks import check_instruction, contradiction, printable, read_spec
 from zo_fed.protocol import Down, Goodbye, Hello, Instruction, Ready, Reply, Up, Welcome
+from zo_fed.report.waits import downloading, waiting
 
 if TYPE_CHECKING:
     from zo_fed.federation.worker import Worker
@@ -37,8 +40,11 @@ class Participant:
     goodbye: Goodbye | None = field(default=None, init=False)
     # The simulation's participant holds every place. Any other is told its one.
     places: Sequence[int] = ()
+    team: Team = field(default_factory=Team)
     worker: Worker | None = field(default=None, init=False)
     _spec: Spec | None = field(default=None, init=False)
+    # The wait for a catch-up, which lasts for many instructions.
+    _catching_up: ExitStack | None = field(default=None, init=False)
 
     def hello(self) -> Up:
         """Begin a stream."""
@@ -51,10 +57,18 @@ class Participant:
             hello.former_place = self.places[0]
         return Up(hello=hello)
 
-    def handle(self, message: Down) -> Up | None:
+    def assist(self) -> None:
+        """For the whole run, do what the leader of this process's team does."""
+        while not (self.goodbye and self.goodbye.cause == Goodbye.FINISHED):
+            self.handle(Down())
+
+    def handle(self, received: Down) -> Up | None:
+        message = self.team.agreed(lambda: received)
         match message.WhichOneof("kind"):
             case "welcome":
-                return Up(ready=self._prepare(message.welcome))
+                self._end_catch_up()
+                with waiting("Loading the model and the data", downloading):
+                    return Up(ready=self._prepare(message.welcome))
             case "instruction":
                 return Up(reply=self._follow(message.instruction))
             case "goodbye":
@@ -62,6 +76,7 @@ class Participant:
         return None
 
     def close(self) -> None:
+        self._end_catch_up()
         if self.worker:
             self.worker.close()
         self.worker = None
@@ -90,12 +105,13 @@ class Participant:
         self._spec = spec
 
         if self.worker is None:
-            log.info("Loading the model and the data")
             from zo_fed.engine.hardware import choose_hardware
             from zo_fed.federation.worker import Worker
 
             sharing = spec.num_sample_clients if self.shares_cores else 1
-            hardware = choose_hardware(spec.model_dtype, self.local, welcome.place, sharing)
+            hardware = choose_hardware(
+                spec.model_dtype, self.local, welcome.place, sharing, self.team
+            )
             self.worker = Worker(spec, self.local, hardware, scores=self.scores)
         clients = [place for place in self.places if place < spec.num_clients and self.measures]
         ready = self.worker.ready(clients, self.given, welcome.run)
@@ -107,7 +123,20 @@ class Participant:
             raise RunError("the master sent an instruction before its welcome")
         replica = self.worker.replica
         check_instruction(replica.spec, self.places, replica.round, instruction)
+        if len(instruction.entries) > 1 and self._catching_up is None:
+            self._catching_up = ExitStack()
+            wait = waiting("Catching up", lambda: f"round {replica.round:,}")
+            self._catching_up.enter_context(wait)
+        self.worker.take(instruction)
+        if instruction.kind == Instruction.CATCH_UP:
+            return Reply(base_round=instruction.base_round)
+        self._end_catch_up()
         return self.worker.follow(instruction)
+
+    def _end_catch_up(self) -> None:
+        if self._catching_up:
+            self._catching_up.close()
+        self._catching_up = None
 
     def _leave(self, goodbye: Goodbye) -> None:
         self.goodbye = Goodbye(cause=goodbye.cause, reason=printable(goodbye.reason))

@@ -1,9 +1,10 @@
 """The master's end of one participant's stream."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from zo_fed.federation.ledger import Ledger
@@ -32,6 +33,7 @@ class Identity:
 class Request:
     instruction: Instruction
     reply: asyncio.Future[Reply | None]  # None if the participant leaves first
+    made: float = field(default_factory=time.perf_counter)
 
 
 class Stage(IntEnum):
@@ -57,6 +59,7 @@ class Peer:
         # It is sent the entries up to this one even while there is no request for it.
         self.goal = 0
         self.request: Request | None = None
+        self.seconds = 0.0  # that its last request took
         self.unanswered: Instruction | None = None
         self._ledger, self._traffic = ledger, traffic
         self._outbox: deque[Down] = deque()
@@ -93,6 +96,7 @@ class Peer:
 
     def settle(self, reply: Reply | None) -> None:
         if self.request and not self.request.reply.done():
+            self.seconds = time.perf_counter() - self.request.made
             self.request.reply.set_result(reply)
         self.request = None
 

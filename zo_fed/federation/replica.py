@@ -1,6 +1,7 @@
 """A replica: the base model, with the ledger's entries applied to it."""
 
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,7 +27,7 @@ from zo_fed.zo.update import Adam, Trajectory
 
 # Directions folded into one pass over the weights. Each takes 12 bytes per block of noise.
 _MOST_FOLDED = 2**14
-_TOO_LARGE = "the model does not fit; on a GPU, try half precision with --offload, or --device=cpu"
+_TOO_LARGE = "the model does not fit; on a GPU, try --device-map=auto or --offload"
 
 
 class Learner(Protocol):
@@ -56,19 +57,25 @@ def _learner(spec: Spec, hardware: Hardware) -> Learner:
 
 class Replica:
     def __init__(self, spec: Spec, hardware: Hardware) -> None:
-        self.spec, self.round = spec, 0
-        self._hardware = hardware
+        self.spec, self.round, self.team = spec, 0, hardware.team
         with explaining_memory(_TOO_LARGE):
             self.learner = _learner(spec, hardware)
         self.weights, self.fingerprint = self.learner.weights, self.learner.fingerprint
         self.method, tensors = METHODS[spec.method], self.learner.trainable()
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
         scales = trainable.relative_scales(tensors) if self.method.relative else {}
-        on = {
-            device: Directions(spec.perturbation, spec.rank, shapes, device, scales)
-            for device in {hardware.device, hardware.home}
-        }
-        self.directions, self._home_directions = on[hardware.device], on[hardware.home]
+
+        @cache
+        def directions_on(device: torch.device, names: tuple[str, ...]) -> Directions:
+            shapes = {name: tensors[name].shape for name in names}
+            return Directions(spec.perturbation, spec.rank, shapes, device, scales)
+
+        self.directions = directions_on(hardware.device, tuple(tensors))
+        # Entries are applied to each tensor where it lies.
+        homes = {name: self.weights.exact[name].device for name in tensors}
+        self._at_home = [
+            directions_on(home, tuple(name for name in homes if homes[name] == home))
+            for home in set(homes.values())
+        ]
         self.trained = [self.weights.exact[name] for name in sorted(tensors)]
         self._unwritten = self.at_rest()
 
@@ -82,28 +89,30 @@ class Replica:
 
     def take(self, entries: Iterable[Entry]) -> None:
         """Like `apply`, but the last steps may stay unwritten, to be folded with further ones."""
-        spec, directions = self.spec, self._home_directions
+        spec = self.spec
         for entry in entries:
             assert entry.round == self.round + 1
             with explaining_memory(_TOO_LARGE):
                 for index, step in enumerate(entry.steps):
                     keys, slopes = terms_of(step, spec, entry.round, index)
                     if spec.optimizer == "adam":
+                        number = self.round * len(entry.steps) + index + 1
                         adam = Adam(spec.beta1, spec.beta2, spec.weight_decay)
-                        self.weights.advance_adam(
-                            directions.terms(keys, slopes / len(keys)), entry.lr, adam
-                        )
+                        for directions in self._at_home:
+                            estimate = directions.terms(keys, slopes / len(keys))
+                            self.weights.advance_adam(estimate, entry.lr, adam, number)
                     else:
                         self._unwritten = self._unwritten.step(keys, slopes, entry.lr)
                 if self.method.preconditioned or len(self._unwritten.keys) >= _MOST_FOLDED:
                     self.write()
                 if self.method.preconditioned:  # by the round's last step
-                    last = directions.terms(keys, slopes / len(keys))
-                    self.weights.precondition(last, directions, spec.hessian_smooth)
+                    last = self.directions.terms(keys, slopes / len(keys))
+                    self.weights.precondition(last, self.directions, spec.hessian_smooth)
             self.round = entry.round
 
     def write(self) -> None:
         if len(self._unwritten.keys):
             with explaining_memory(_TOO_LARGE):
-                self.weights.advance(self._unwritten, self._home_directions)
+                for directions in self._at_home:
+                    self.weights.advance(self._unwritten, directions)
             self._unwritten = self.at_rest()

@@ -46,6 +46,7 @@ class Roster:
         self._begun = False
         self._announced = time.monotonic()
         self._farewell: Down | None = None
+        self.dismissed = 0
         self._changed = asyncio.Event()
 
     # What a transport calls.
@@ -57,7 +58,7 @@ class Roster:
         self._peers.add(peer)
         self._seat(peer, places)
         if self._farewell:
-            peer.send(self._farewell)
+            self._bid_farewell(peer)
         return peer
 
     def receive(self, peer: Peer, message: Up) -> bool:
@@ -150,12 +151,18 @@ class Roster:
     def dismiss(self, goodbye: Goodbye) -> None:
         self._farewell = Down(goodbye=goodbye)
         for peer in self._peers:
-            peer.send(self._farewell)
+            self._bid_farewell(peer)
 
     def name(self, places: Sequence[int]) -> str:
         if not places or list(places) == [self.evaluator_place]:
             return "the evaluator" if places else "a participant"
         return name_clients(places[:8], len(places))
+
+    def _bid_farewell(self, peer: Peer) -> None:
+        assert self._farewell is not None
+        peer.send(self._farewell)
+        self.dismissed += 1
+        self._notify()
 
     def _compare_in_passing(self, peer: Peer) -> None:
         self._passed.setdefault(peer.round, {})[peer] = peer.sketch

@@ -3,7 +3,6 @@
 import logging
 import zlib
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from zo_fed.config.names import FIRST_ORDER
 from zo_fed.config.options import Local, Spec
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.sketch import sketch
-from zo_fed.errors import RunError
+from zo_fed.errors import InputError, RunError
 from zo_fed.federation.baseline import Baseline
 from zo_fed.federation.budget import Budget
 from zo_fed.federation.client import measure, measure_privately
@@ -33,6 +32,7 @@ class Worker:
             Baseline(self.replica, self._shares) if spec.method in FIRST_ORDER else None
         )
         self._validation = list(validation_batches(spec, folder, tokenizer)) if scores else []
+        self._team = hardware.team
         self._checksum = 0  # of the last entry taken
         self.budgets: dict[int, Budget] = {}
         log.info("Loaded, on %s", hardware.device)
@@ -45,12 +45,15 @@ class Worker:
         for place in clients:
             split, indices = self._shares.of(place)
             split.check(indices)
+            if len(set(self._team.gathered((replica.fingerprint, split.digest, len(split))))) > 1:
+                raise InputError("this client's processes differ in their model or their data")
             if spec.data_mode == "own":
                 log.info(
                     "Client %d trains on all %s of its own examples", place, f"{len(indices):,}"
                 )
             if spec.dp_epsilon:
-                self.budgets[place] = Budget(spec, given, self._local, run, place, len(indices))
+                if self._team.leads:
+                    self.budgets[place] = Budget(spec, given, self._local, run, place, len(indices))
             elif spec.data_mode != "own":
                 ready.data_digest, ready.labels[:] = split.digest, split.label_names
                 share = ready.shares.add(examples=len(indices))
@@ -62,17 +65,21 @@ class Worker:
         log.info("Ready")
         return ready
 
-    def follow(self, instruction: Instruction) -> Reply:
-        replica, round = self.replica, instruction.base_round
-        reply = Reply(base_round=round)
+    def take(self, instruction: Instruction) -> None:
+        """Its entries. They are written once no more follow."""
         if instruction.entries:
             self._checksum = zlib.crc32(instruction.entries[-1].SerializeToString())
-        take = self._baseline.take if self._baseline else replica.take
-        take(instruction.entries)
-        if instruction.kind == Instruction.CATCH_UP:
-            return reply
-        replica.write()
-        reply.sketch.extend(sketch(replica.trained, round, SKETCH_SIZE))
+        (self._baseline or self.replica).take(instruction.entries)
+        if instruction.kind != Instruction.CATCH_UP:
+            self.replica.write()
+
+    def follow(self, instruction: Instruction) -> Reply:
+        """Do as it says, once its entries are taken."""
+        replica, round = self.replica, instruction.base_round
+        reply = Reply(base_round=round)
+        # In a team's mean, the drift of any of its replicas shows.
+        sketches = self._team.gathered(sketch(replica.trained, round, SKETCH_SIZE))
+        reply.sketch.extend(np.mean(sketches, axis=0).tolist())
         if instruction.kind == Instruction.SCORE:
             log.debug("Scoring round %d", round)
             reply.score.CopyFrom(score(replica, self._validation))
@@ -93,9 +100,14 @@ class Worker:
             return measure(self.replica, self._shares, asked)
         if asked.kind != Instruction.MEASURE:
             raise RunError("the master asked for a calibration, which would not be private")
+        return [self._measure_privately(asked, place) for place in asked.places]
+
+    def _measure_privately(self, asked: Instruction, place: int) -> Measurement:
         request = f"{asked.base_round}/{self._checksum}/{asked.directions}/{asked.lr}"
-        privately = partial(measure_privately, self.replica, self._shares, asked)
-        return [
-            self.budgets[p].answer(request, partial(privately, p, self.budgets[p].mechanism))
-            for p in asked.places
-        ]
+        if earlier := self._team.agreed(lambda: self.budgets[place].recall(request)):
+            return earlier
+        mechanism = self._team.agreed(lambda: self.budgets[place].mechanism)
+        measurement = measure_privately(self.replica, self._shares, asked, place, mechanism)
+        if self._team.leads:
+            self.budgets[place].record(request, measurement)
+        return measurement

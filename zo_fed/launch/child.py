@@ -1,6 +1,6 @@
 """A participant that `zo-fed run` started.
 
-Its local options come as one line on standard input. Its warnings and its error go to standard
+Its local options come as one line on standard input. Its waits, warnings and error go to standard
 output, as `LEVEL text`. When standard input closes, the launcher is gone, however it ended.
 """
 
@@ -13,14 +13,14 @@ from zo_fed.config.options import Local, Spec
 from zo_fed.config.plugins import load_plugins
 from zo_fed.errors import RunError, first_line
 from zo_fed.launch.participant import join
-from zo_fed.report.logs import logging_to
+from zo_fed.report.logs import PROGRESS, logging_to
 
 
 def main() -> None:
     local = Local.model_validate_json(sys.stdin.readline())
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     to_launcher = logging.StreamHandler(sys.stdout)
-    to_launcher.setLevel(logging.WARNING)
+    to_launcher.setLevel(PROGRESS)
     to_launcher.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
     with logging_to(to_launcher):
         try:

@@ -10,8 +10,10 @@ from typing import Literal
 
 from zo_fed.config.names import FIRST_ORDER
 from zo_fed.config.options import Local, Spec
-from zo_fed.federation.folder import open_run
+from zo_fed.errors import Diverged
+from zo_fed.federation.folder import DIVERGED, open_run
 from zo_fed.federation.master import Master
+from zo_fed.federation.views import replace
 from zo_fed.report.logs import log_file, logging_to
 from zo_fed.report.progress import Progress, closing_words
 
@@ -48,6 +50,9 @@ def open_master(
         try:
             with Progress(ledger.rounds, spec.iterations, quiet=quiet) as progress:
                 yield Master(folder, progress, lockstep=way == "simulated")
+        except Diverged as error:
+            replace(folder.path / DIVERGED, [f"{error}\n".encode()])
+            raise
         except (KeyboardInterrupt, asyncio.CancelledError):
             again = [*(command or ()), *[f"--output-dir={folder.path}"] * (not local.output_dir)]
             how = shlex.join(again) if command else f"pass output_dir={str(folder.path)!r}"

@@ -36,6 +36,8 @@ async def serve(given: Spec, local: Local, command: Sequence[str], *, launching:
         async with server.serving(master):
             children = [supervise(master, nearby)] if launching else []
             await race(master.run(), server.failure(), *children)
+            if not launching:
+                await master.tell_latecomers()
 
 
 def _check_runs_over_grpc(spec: Spec) -> None:

@@ -11,6 +11,7 @@ from zo_fed.config.options import Local
 from zo_fed.errors import InputError, RunError
 from zo_fed.federation.master import Master
 from zo_fed.federation.race import race
+from zo_fed.report.logs import PROGRESS
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +45,20 @@ async def _run(local: Local, name: str, logs: Path, said: set[str]) -> RunError 
     """One child to its end. Passes on those of its warnings that are not in `said`."""
     child, error = await _start(local, logs), None
     assert child.stdout is not None
+    speaker = {"speaker": "evaluator" if local.client_id is None else "clients"}
     try:
         async for line in child.stdout:
             kind, _, text = line.decode(errors="replace").rstrip().partition(" ")
             if kind == "ERROR":
                 error = text
+            elif kind == "PROGRESS":
+                log.log(PROGRESS, "%s", text and f"{text} ({name})", extra=speaker)
             elif kind == "WARNING" and text not in said:
                 said.add(text)
                 log.warning("%s", text)
         status = await child.wait()
     finally:
+        log.log(PROGRESS, "", extra=speaker)
         with suppress(ProcessLookupError):
             child.kill()
         await child.wait()

@@ -2,22 +2,43 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rich.text import Text
+
 from zo_fed.errors import InputError
+from zo_fed.report import footer
+
+# Of a record that says how a wait is going, and that the next such one replaces. An empty one ends
+# the wait. A record's `speaker`, if it has one, keeps several processes' waits apart.
+PROGRESS = 15
+logging.addLevelName(PROGRESS, "PROGRESS")
+SECONDS_BETWEEN_LINES = 5
 
 _PACKAGE = logging.getLogger("zo_fed")
 _PACKAGE.setLevel(logging.DEBUG)  # each handler has its own level
 
 
 class _Screen(logging.Handler):
+    _next_progress = 0.0
+
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: a progress bar swaps the streams, to keep lines above itself.
-        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        text = self.format(record)
+        if record.levelno == PROGRESS:
+            if footer.available():
+                row = Text(text, "dim", no_wrap=True, overflow="ellipsis")
+                footer.show(getattr(record, "speaker", "wait"), row if text else None)
+                return
+            if not text or time.monotonic() < self._next_progress:
+                return
+            self._next_progress = time.monotonic() + SECONDS_BETWEEN_LINES
+        # Looked up each time: the footer swaps the streams, to keep lines above itself.
+        stream = sys.stdout if record.levelno == logging.INFO else sys.stderr
         with suppress(OSError):  # a closed pipe must not end the run
-            print(self.format(record), file=stream, flush=True)
+            print(text, file=stream, flush=True)
 
 
 class _File(logging.FileHandler):
@@ -32,17 +53,18 @@ class _File(logging.FileHandler):
 
 
 def screen() -> logging.Handler:
-    return _Screen(logging.INFO)
+    return _Screen(PROGRESS)
 
 
 def log_to_screen() -> None:
     _PACKAGE.handlers = [screen()]
 
 
-def keep_off_screen(logger: str) -> None:
+def keep_off_screen(logger: str, below: int = logging.CRITICAL) -> None:
+    """The records under that level, of a logger and those within it."""
     for handler in _PACKAGE.handlers:
         if isinstance(handler, _Screen):
-            handler.addFilter(lambda record: record.name != logger)
+            handler.addFilter(lambda r: r.levelno >= below or not r.name.startswith(logger))
 
 
 @contextmanager
@@ -62,4 +84,5 @@ def log_file(folder: Path, role: str) -> logging.Handler:
     except OSError as error:
         raise InputError(f"--output-dir: cannot write {error.filename}: {error.strerror}") from None
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    handler.addFilter(lambda record: record.levelno != PROGRESS)
     return handler

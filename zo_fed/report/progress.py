@@ -1,6 +1,7 @@
 """What a person sees of a run: one progress bar on a terminal, plain lines anywhere else."""
 
 import logging
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from rich import filesize, progress
-from rich.console import Console
+
+from zo_fed.report import footer
+from zo_fed.report.logs import SECONDS_BETWEEN_LINES
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LINES = 5
 _NOT_METRICS = ("event", "round", "loss", "examples", "cut", "forward_passes")
 
 
@@ -27,24 +29,20 @@ class Progress:
         self._first: Mapping[str, Any] | None = None
         self._left = self._loss = self._accuracy = self.awaited = ""
         self._said, self._next_line, self._next_wait_line = "", 0.0, 0.0
-        console = Console()
+        self._in_place = not quiet and sys.stdout.isatty() and footer.available()
         self._bar = progress.Progress(
             progress.TextColumn("round {task.completed}/{task.total}"),
             progress.BarColumn(bar_width=20),
             progress.TextColumn("{task.description}", markup=False),
-            console=console,
-            refresh_per_second=2,
-            disable=quiet or not console.is_terminal,
         )
         self._task = self._bar.add_task("", completed=done, total=total)
 
     def __enter__(self) -> Self:
-        self._bar.start()
+        footer.show("rounds", self._bar if self._in_place else None)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        footer.show("rounds", None)
 
     def waiting(self, message: str) -> None:
         if message != self.awaited:
@@ -71,7 +69,7 @@ class Progress:
         self._bar.update(self._task, completed=line["round"])
         due = time.monotonic() >= self._next_line or line["round"] == self._total
         if due:
-            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
         self._show(f"round {line['round']}/{self._total}  {self._figures()}" if due else None)
 
     def scored(self, line: Mapping[str, Any]) -> None:
@@ -86,7 +84,7 @@ class Progress:
     def _show(self, line: str | None) -> None:
         self._bar.update(self._task, description=self.awaited or self._figures())
         if line:
-            log.log(logging.INFO if self._bar.disable else logging.DEBUG, "%s", line)
+            log.log(logging.DEBUG if self._in_place else logging.INFO, "%s", line)
 
 
 def name_clients(first: Sequence[int], count: int) -> str:

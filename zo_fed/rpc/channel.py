@@ -117,4 +117,4 @@ def _explain(error: grpc.RpcError, local: Local) -> str:
 
 
 def _target(local: Local) -> str:
-    return settings.target(local.rpc_master_addr, local.rpc_master_port)
+    return settings.target(settings.reachable(local.rpc_master_addr), local.rpc_master_port)

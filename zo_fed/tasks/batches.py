@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 
@@ -42,6 +43,21 @@ class Batch:
         questions = [*self.questions, *other.questions]
         return Batch([*self.examples, *other.examples], self.answers, questions)
 
+    def select(self, indices: Sequence[int]) -> "Batch":
+        """Some of the questions."""
+        each = self._examples_by_question()
+        examples = [example for index in indices for example in each[index]]
+        return Batch(examples, self.answers, [self.questions[index] for index in indices])
+
+    @property
+    def sizes(self) -> list[int]:
+        """Each question's tokens."""
+        return [sum(len(e.tokens) for e in own) for own in self._examples_by_question()]
+
+    def _examples_by_question(self) -> list[list[Example]]:
+        examples = iter(self.examples)
+        return [list(islice(examples, question.examples)) for question in self.questions]
+
     @property
     def cut(self) -> int:
         return sum(question.cut for question in self.questions)
@@ -59,3 +75,10 @@ class Pairs:
 
     def __add__(self, other: "Pairs") -> "Pairs":
         return Pairs([*self.examples, *other.examples])
+
+    def select(self, indices: Sequence[int]) -> "Pairs":
+        return Pairs([self.examples[index] for index in indices])
+
+    @property
+    def sizes(self) -> list[int]:
+        return [1] * len(self)

@@ -34,6 +34,7 @@ def rows_of(source: Hub | Path | None, split: str, table: Table) -> Iterator[Row
 def _download(hub: Hub, split: str) -> list[object]:
     import datasets
 
+    datasets.disable_progress_bars()  # the caller shows the wait
     try:
         found = datasets.load_dataset(
             hub.name, hub.subset, split=hub.validation if split == "validation" else split

@@ -1,0 +1,127 @@
+"""Runs as columns of numbers, and the groups of them that differ only in their seed."""
+
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from zo_fed.config.names import flag
+from zo_fed.report.progress import headline
+from zo_fed.zo.estimators import Array
+
+State = Literal["finished", "running", "interrupted", "diverged"]
+# By name, `[points]` each. Besides its figures, a curve has what had been spent by each point.
+Curve = dict[str, Array]
+COSTS = ("round", "seconds", "forward_passes", "bytes")
+
+
+@dataclass
+class Client:
+    rounds: int = 0
+    seconds: float = 0.0
+    timed: int = 0  # those of its rounds that `seconds` is of
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    state: State
+    options: Mapping[str, Any]
+    training: Curve
+    validation: Curve
+    clients: Mapping[int, Client]
+
+    @property
+    def rounds(self) -> int:
+        return len(self.training["round"])
+
+
+def record_of(
+    name: str, state: State, options: Mapping[str, Any], lines: Iterable[Mapping[str, Any]]
+) -> Record:
+    """From a run's lines of metrics, in the order of their rounds."""
+    options, scores, losses = dict(options), [], array("d")
+    spent = {cost: array("d", [0]) for cost in COSTS}  # from round 0
+    clients: dict[int, Client] = defaultdict(Client)
+    for line in lines:
+        if line["event"] == "eval":
+            scores.append(line)
+            continue
+        losses.append(line["loss"])
+        spent["round"].append(line["round"])
+        # Unlike train_seconds, this leaves out a simulation's pauses for evaluation.
+        spent["seconds"].append(spent["seconds"][-1] + line["seconds"])
+        spent["forward_passes"].append(line["forward_passes"])
+        spent["bytes"].append(line["bytes_up"] + line["bytes_down"])
+        for place in line["clients"]:
+            clients[place].rounds += 1
+        for place, seconds in zip(line["clients"], line.get("client_seconds", ()), strict=False):
+            clients[place].seconds += seconds
+            clients[place].timed += 1
+        if line.get("calibrated"):  # each seed finds a rate of its own
+            options["lr"] = "calibrated"
+
+    training = {cost: np.array(spent[cost][1:]) for cost in COSTS} | {"loss": np.array(losses)}
+    validation = {cost: np.array([spent[cost][s["round"]] for s in scores]) for cost in COSTS}
+    for figure in ("loss", *map(headline, scores[:1])):
+        if all(figure in score for score in scores):
+            validation[figure] = np.array([score[figure] for score in scores])
+    return Record(name, state, options, training, validation, dict(sorted(clients.items())))
+
+
+@dataclass
+class Group:
+    options: Mapping[str, Any]
+    label: str = ""
+    records: list[Record] = field(default_factory=list)
+
+    @property
+    def sound(self) -> list[Record]:
+        """Those that count towards its means."""
+        return [record for record in self.records if record.state != "diverged"]
+
+
+def grouped(records: Sequence[Record]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for record in records:
+        # A network that starts from the seed has a fingerprint for each.
+        options = {k: v for k, v in record.options.items() if k not in ("seed", "fingerprint")}
+        groups.setdefault(repr(options), Group(options)).records.append(record)
+    _label(found := list(groups.values()))
+    return found
+
+
+def differing(groups: Sequence[Group]) -> list[str]:
+    first = groups[0].options
+    return [name for name in first if any(group.options[name] != first[name] for group in groups)]
+
+
+def stacked(curves: Sequence[Curve]) -> Curve:
+    """As `[curves, points]`, at the rounds that all of them have."""
+    rounds = Counter(round for curve in curves for round in curve["round"].tolist())
+    common = [round for round, count in rounds.items() if count == len(curves)]
+    at = [np.isin(curve["round"], common) for curve in curves]
+    return {
+        name: np.array([curve[name][own] for curve, own in zip(curves, at, strict=True)])
+        for name in curves[0]
+        if all(name in curve for curve in curves)
+    }
+
+
+def _label(groups: Sequence[Group]) -> None:
+    """By few options: those that only follow from a method, say, tell no further groups apart."""
+    names = sorted(differing(groups), key=lambda name: name not in ("dataset", "method"))
+    for name in reversed(names.copy()):
+        rest = [other for other in names if other != name]
+        if len({tuple(group.options[other] for other in rest) for group in groups}) == len(groups):
+            names = rest
+    for group in groups:
+        words = (f"{flag(name)[2:]}={shown(group.options[name])}" for name in names or ["method"])
+        group.label = ", ".join(words)
+
+
+def shown(value: object) -> str:
+    return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
