@@ -1,5 +1,6 @@
 """Reports, sweeps, TensorBoard's events, and what is shown during a wait."""
 
+import logging
 import os
 import pty
 import re
@@ -216,3 +217,10 @@ def test_a_terminal_shows_the_childrens_loading_and_the_rounds_in_place(flags):
     assert re.search(rb"Loading the model and the data: \d+ s \(client \d\)", shown)
     assert b"round 0/8" in shown
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l")  # the cursor is back
+
+
+def test_a_handler_on_the_root_logger_gets_no_records(monkeypatch, capsys):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()])  # as absl leaves it
+    logs.log_to_screen()
+    waits.log.debug("for the log file alone")
+    assert capsys.readouterr() == ("", "")

@@ -20,6 +20,8 @@ SECONDS_BETWEEN_LINES = 5
 
 _PACKAGE = logging.getLogger("zo_fed")
 _PACKAGE.setLevel(logging.DEBUG)  # each handler has its own level
+# Some libraries give the root logger a handler, which would then print every debugging record.
+_PACKAGE.propagate = False
 
 
 class _Screen(logging.Handler):
