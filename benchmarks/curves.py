@@ -7,11 +7,9 @@ from itertools import accumulate
 from pathlib import Path
 from unittest.mock import patch
 
+import zo_fed
 from benchmarks.fixtures import write_split
 from benchmarks.runs import read_lines, train
-from zo_fed.config.sources import read_options
-from zo_fed.launch.hosting import run_until_signalled
-from zo_fed.launch.simulation import simulate
 from zo_fed.tasks.catalog import SST2
 from zo_fed.tasks.rows import Rows
 from zo_fed.zo.addresses import shuffle
@@ -47,7 +45,7 @@ def curve(name: str, variant: Method | None = None, **options) -> list[dict]:
             folder = Path(scratch)
             if variant:
                 with patch.dict(METHODS, fast=variant):
-                    run_until_signalled(simulate(*read_options(options | {"output_dir": folder})))
+                    zo_fed.simulate(**options, output_dir=folder, quiet=True)
             else:
                 train("simulate", folder, **options)
             rounds, scores = read_lines(folder)

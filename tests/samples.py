@@ -1,9 +1,12 @@
 """A few model-written rows for each task: as its official file has them, and as the Hub does."""
 
+import gzip
 import json
 import random
+import struct
 from pathlib import Path
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
@@ -105,3 +108,21 @@ def write_hub(hub, rows):
     files = [{"split": split, "path": "rows.parquet"} for split in ("train", hub.validation)]
     card = {"configs": [{"config_name": hub.subset or "default", "data_files": files}]}
     (folder / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+
+
+def stripes(count, shape=(28, 28)):
+    """Noise, with a bright row that gives the label."""
+    rng = np.random.default_rng(count)
+    labels, pixels = rng.integers(10, size=count), rng.integers(60, size=(count, *shape))
+    pixels[range(count), 2 * labels + 4] = 255
+    return pixels.astype(np.uint8), labels.astype(np.uint8)
+
+
+def write_idx(stem, count):
+    Path("data").mkdir(exist_ok=True)
+    pixels, labels = stripes(count)
+    header = struct.pack(">4I", 2051, count, 28, 28)
+    Path(f"data/{stem}-images-idx3-ubyte.gz").write_bytes(gzip.compress(header + pixels.tobytes()))
+    Path(f"data/{stem}-labels-idx1-ubyte").write_bytes(
+        struct.pack(">2I", 2049, count) + labels.tobytes()
+    )

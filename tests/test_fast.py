@@ -160,7 +160,7 @@ def test_grpc_resuming_and_the_export_equal_the_simulation(start, quick, tiny, c
     quick += ["--eval-iterations=3", "--local-update-steps=2", "--num-pert=40", "--lr=0.1"]
     assert call("simulate", *quick, "--output-dir=whole") == 0
     assert call("simulate", *quick, "--iterations=3", "--output-dir=parts") == 0
-    finish(start("run", "--iterations=6", "--output-dir=parts"))
+    finish(start("run", "--iterations=6", "--threads=1", "--output-dir=parts"))
     assert losses("parts") == pytest.approx(losses("whole"), abs=1e-3)
 
     assert call("export", "whole", "out") == 0

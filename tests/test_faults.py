@@ -79,7 +79,7 @@ def assert_sound(master, *participants):
 
 
 def test_others_stand_in_for_a_killed_client(roles, run, unbroken):
-    master, victim, *others = federation(roles, *run, client_fault=Fault(5, kill))
+    master, victim, *others = federation(roles, *run, "--join-wait=0", client_fault=Fault(5, kill))
     assert FIRED in victim.finish(-signal.SIGKILL)
     assert_sound(master, *others)
     assert "Lost client 0" in master.output
@@ -147,7 +147,7 @@ def test_a_master_started_again_goes_on_as_if_unbroken(roles, run, unbroken, act
     assert Path("run/ledger.sqlite-journal").exists() == (action is kill_within_commit)
     assert ("The rounds stored so far are safe" in first.output) == (action is fill_disk)
     assert_sound(roles.start("master", "--output-dir=run"), *participants)
-    assert all(role.output.count("Loading") == 1 for role in participants)
+    assert all(role.output.count("Loaded, on") == 1 for role in participants)
     assert losses("run") == pytest.approx(losses(unbroken), abs=1e-4)
 
 

@@ -1,9 +1,7 @@
 """Images, and any `torch.nn.Module`."""
 
 import copy
-import gzip
 import io
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -16,29 +14,11 @@ from torch import nn
 import zo_fed
 from tests import oracles
 from tests.commands import call, lines, losses
-from tests.samples import write_hub
+from tests.samples import stripes, write_hub, write_idx
 from zo_fed.errors import InputError
 from zo_fed.tasks.catalog import TASKS
 from zo_fed.tasks.images import Network
 from zo_fed.tasks.sources import Hub
-
-
-def stripes(count, shape=(28, 28)):
-    """Noise, with a bright row that gives the label."""
-    rng = np.random.default_rng(count)
-    labels, pixels = rng.integers(10, size=count), rng.integers(60, size=(count, *shape))
-    pixels[range(count), 2 * labels + 4] = 255
-    return pixels.astype(np.uint8), labels.astype(np.uint8)
-
-
-def write_idx(stem, count):
-    Path("data").mkdir(exist_ok=True)
-    pixels, labels = stripes(count)
-    header = struct.pack(">4I", 2051, count, 28, 28)
-    Path(f"data/{stem}-images-idx3-ubyte.gz").write_bytes(gzip.compress(header + pixels.tobytes()))
-    Path(f"data/{stem}-labels-idx1-ubyte").write_bytes(
-        struct.pack(">2I", 2049, count) + labels.tobytes()
-    )
 
 
 def test_an_image_run_learns_over_grpc_as_in_the_simulation_and_exports(roles):

@@ -2,6 +2,7 @@ import pytest
 
 from tests.commands import ROOT, call
 from tests.models import save_tiny
+from zo_fed.config.grid import read_grid
 from zo_fed.config.sources import read_options
 
 
@@ -20,8 +21,8 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
     "file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
 )
 def test_each_config_is_valid_and_opens_with_its_command(file):
-    assert read_options({}, file)[0].resolved().iterations > 1
-    assert f"--config configs/{file.name}" in file.read_text().splitlines()[0]
+    assert all(spec.resolved().iterations > 1 for spec, _ in read_grid(file, {}).values())
+    assert f" configs/{file.name}" in file.read_text().splitlines()[0]
 
 
 def test_one_client_needs_no_second_flag():

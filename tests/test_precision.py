@@ -72,7 +72,12 @@ def test_half_precision_is_near_float32_without_being_it(case, family, mode, dty
     assert 1e-5 < np.abs(half - Bench(model, family).losses(batch)).max() < tolerance
 
 
-def test_a_pretrained_models_slopes_survive_half_precision(pretrained):
+def test_a_pretrained_models_slopes_survive_half_precision(pretrained, monkeypatch):
+    def as_a_gpu_does(x, weight, bias=None, linear=torch.nn.functional.linear):
+        """Half operands, float32 sums, a half result. Many CPUs take minutes for that."""
+        return linear(x.float(), weight.float(), bias if bias is None else bias.float()).to(x.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", as_a_gpu_does)
     model = load_model(pretrained, CPU)
     spec = Spec(dataset="demo", train_batch_size=4)
     batch = Shares(spec, None, load_tokenizer(pretrained)).batch(1, 0, 0)

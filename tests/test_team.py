@@ -136,3 +136,19 @@ def test_entries_reach_each_tensor_on_its_own_device(flags, monkeypatch, rule):
 def test_a_model_spread_over_the_gpus_trains_as_on_the_cpu(flags, simulated):
     assert call("simulate", *flags, "--device=cuda", "--device-map=auto", "--output-dir=run") == 0
     assert losses("run") == pytest.approx(losses(simulated), abs=1e-3)
+
+
+def test_a_team_leaves_no_thread_that_could_abort_the_process_as_it_exits():
+    Path("member.py").write_text("""
+import psutil
+from zo_fed.engine.team import joining_team
+
+before = psutil.Process().num_threads()
+with joining_team("cpu") as team:
+    import transformers.models.opt.modeling_opt
+    assert team.gathered(team.agreed(lambda: team.index)) == [0, 0]
+    assert psutil.Process().num_threads() > before
+assert psutil.Process().num_threads() == before
+""")
+    launcher = [sys.executable, "-m", *LAUNCHERS["torchrun"], str(free_port()), "member.py"]
+    subprocess.run(launcher, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})

@@ -51,18 +51,8 @@ def stack(monkeypatch):
         volumes = "--volume", f"{PROJECT}_models:/cache", "--volume", f"{model.parent}:/hub:ro"
         compose("create")
         fill = f"mkdir /cache/hub && cp -rL /hub/{model.name} /cache/hub && chown -R zo-fed /cache"
-        run(
-            "docker",
-            "run",
-            "--rm",
-            "--network=none",
-            "--user=0",
-            *volumes,
-            "--entrypoint=sh",
-            "zo-fed-master",
-            "-c",
-            fill,
-        )
+        as_root = "docker", "run", "--rm", "--network=none", "--user=0", "--entrypoint=sh"
+        run(*as_root, *volumes, "zo-fed-master", "-c", fill)
         compose("up", "--detach")
         yield lambda role: inspect(f"{PROJECT}-{role}-1")
     finally:
@@ -74,7 +64,9 @@ def test_the_stack_trains_the_demo_through_a_killed_client_and_master(pretrained
     for role in ("client-1", "master"):
         wait_until(lambda: len(lines(folder, "round")) >= (3 if role != "master" else 8), 300)  # noqa: B023
         run("docker", "exec", stack(role)["Id"], "healthy")
-        os.kill(stack(role)["State"]["Pid"], signal.SIGKILL)  # `docker kill` would keep it down
+        pid = stack(role)["State"]["Pid"]
+        assert pid > 1
+        os.kill(pid, signal.SIGKILL)  # `docker kill` would keep it down
 
     roles = "master", "evaluator", "client-0", "client-1", "client-2"
     wait_until((folder / "summary.json").exists, 600)

@@ -82,3 +82,9 @@ def test_in_compose_each_role_sees_only_its_own_key(tmp_path, monkeypatch, clien
     assert all(stack["networks"][name]["internal"] for name in services["master"]["networks"])
     master = services["master"]["environment"]
     assert (master["ZO_FED_NUM_CLIENTS"], master["ZO_FED_COMPRESSION"]) == (str(clients), "sign")
+
+
+@pytest.mark.needs("actionlint")
+def test_the_workflow_is_valid_and_calls_make_test():
+    run("actionlint", workflow := ROOT / ".github/workflows/test.yml")
+    assert yaml.safe_load(workflow.read_text())["jobs"]["test"]["steps"][-1] == {"run": "make test"}

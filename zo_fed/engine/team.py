@@ -4,6 +4,7 @@ Each holds a whole replica and runs the same code on the same messages. They div
 exchange its losses. A team of one imports nothing.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Team:
     size: int = 1
     index: int = 0
     # Through which it waits for the leader: Gloo's, as NCCL's would keep a GPU busy meanwhile.
-    _idle: Any = None
+    _idle: Callable[[], Any] = lambda: None
 
     @property
     def leads(self) -> bool:
@@ -43,7 +44,7 @@ class Team:
 
         box: list[Any] = [decide() if self.leads else None]
         with _together():
-            torch.distributed.broadcast_object_list(box, 0, self._idle)
+            torch.distributed.broadcast_object_list(box, 0, self._idle())
         decided: Value = box[0]
         return decided
 
@@ -73,12 +74,14 @@ def joining_team(device: str) -> Iterator[Team]:
     if not started_as_team():
         yield Team()
         return
-    import torch.distributed
+    # A group's threads abort the process if they outlast Python, so nothing may hold on to one.
+    # Imported any later, `nn` would, in its default arguments.
+    import torch.distributed.nn
     from accelerate import PartialState
 
     # On GPUs, this also makes the process's own the current one.
     state = PartialState(cpu=device == "cpu" or not torch.cuda.is_available(), timeout=_PATIENCE)
-    idle = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    idle = weakref.ref(torch.distributed.new_group(backend="gloo", timeout=_PATIENCE))
     yield Team(state.num_processes, state.process_index, idle)
     state.destroy_process_group()
 
