@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 SHAPES = {
     "opt-125m": ("opt", {}),
@@ -22,18 +22,29 @@ SHAPES = {
 WORDS = [f"w{number}" for number in range(20_000)]
 
 
-def random_model(shape: str, folder: Path) -> str:
+def random_model(shape: str, folder: Path, reading_as: str | None = None) -> str:
+    """With that model's tokenizer, or else with one that knows only `random_data`'s words."""
     kind, settings = SHAPES[shape]
     config = AutoConfig.for_model(kind, **settings)
+    tokenizer = AutoTokenizer.from_pretrained(reading_as) if reading_as else _random_tokenizer()
+    config.vocab_size = max(config.vocab_size, len(tokenizer))
     AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(folder)
-    vocabulary = {
-        word: n
-        for n, word in enumerate(["<unk>", "<pad>", "It", "was", "bad", "good", "a", *WORDS])
-    }
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def _random_tokenizer() -> PreTrainedTokenizerFast:
+    words = ["<unk>", "<pad>", "It", "was", "bad", "good", "a", *WORDS]
+    vocabulary = {word: number for number, word in enumerate(words)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
-    return str(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>")
+
+
+def check_readable(arguments) -> None:
+    """Real sentences would be one word repeated to that tokenizer, and far too cheap."""
+    if arguments.data_dir and not arguments.large_model:
+        raise SystemExit("--data-dir needs --large-model, for its tokenizer")
 
 
 def random_data(folder: Path) -> Path:

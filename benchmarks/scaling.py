@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from rich.filesize import decimal
 
 from benchmarks import load
-from benchmarks.fixtures import SHAPES, random_data, random_model
+from benchmarks.fixtures import SHAPES, check_readable, random_data, random_model
 from benchmarks.runs import machine, print_header, print_row, read_lines, train
 from zo_fed.rpc.provision import MASTER, provision
 
@@ -131,7 +131,7 @@ def run_all(arguments, folders) -> Figure:
     measure = cache(lambda *case: federate(arguments, next(folders), *case))
     baseline = cache(lambda *case: first_order(arguments, next(folders), *case))
     sizes = {
-        name: random_model(name, next(folders)) if name in SHAPES else name
+        name: random_model(name, next(folders), model) if name in SHAPES else name
         for name in arguments.models
     }
     sweeps = {
@@ -187,7 +187,7 @@ def main() -> None:
         "--options", type=shlex.split, default=[], help="Further flags for the master."
     )
     parser.add_argument("--out", type=Path, default=Path("runs/scaling"))
-    arguments = parser.parse_args()
+    check_readable(arguments := parser.parse_args())
     arguments.crowds = sorted({1, *arguments.crowds})
     transformers.logging.disable_progress_bar()
     load.prepare_for_crowds()

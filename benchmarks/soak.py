@@ -14,7 +14,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from benchmarks.runs import print_header, print_row, read_lines
-from tests.commands import call
+from tests.commands import finish, start
 from tests.models import save_tiny
 from tests.roles import Roles
 from zo_fed.config.options import Local, Spec
@@ -84,7 +84,7 @@ def soak(rounds: int, kills: int, strict: bool) -> None:
     assert all(entries == final[: len(entries)] for entries in seen)
     result = check_whole(folder, rounds, [live[name] for name in live if name != "master"])
     if strict:
-        assert call("simulate", *run, *OWN, "--output-dir=unbroken") == 0
+        finish(start("simulate", *run, *OWN, "--output-dir=unbroken"))
         pairs = zip(read_lines(folder)[0], read_lines(Path("unbroken"))[0], strict=True)
         gap = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
         result += f"; losses within {gap:.1e} of an unbroken run's"

@@ -16,7 +16,7 @@ import transformers
 from benchmarks import parts
 from benchmarks.bounds import Stock, passes_a_step
 from benchmarks.curves import read_split
-from benchmarks.fixtures import random_data, random_model, write_split
+from benchmarks.fixtures import check_readable, random_data, random_model, write_split
 from benchmarks.runs import machine, print_header, print_row, train
 from zo_fed.config.options import Spec
 from zo_fed.tasks.shares import Shares
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", default=[""], help="Rows whose names hold any of these."
     )
-    arguments = parser.parse_args()
+    check_readable(arguments := parser.parse_args())
     transformers.logging.disable_progress_bar()
     print(machine(arguments.device))
 
@@ -108,7 +108,9 @@ def main() -> None:
             if "max_length" in changes:
                 options["data_dir"] = long_prompts(reference["data_dir"], next(folders))
             if changes.get("large_model") == "opt-1.3b":
-                options["large_model"] = random_model("opt-1.3b", next(folders))
+                options["large_model"] = random_model(
+                    "opt-1.3b", next(folders), arguments.large_model
+                )
             runs[name] = time_case(name, options, folders)
         stock_model.cache_clear()
 

@@ -35,6 +35,8 @@ from zo_fed.zo.addresses import choose
 # Each task's batch size in its short run: from 600 to 2,000 tokens.
 BATCHES = {"sst2": 32, "cb": 8, "rte": 8, "wic": 16, "wsc": 16, "boolq": 8, "multirc": 4}
 BATCHES |= {"copa": 32, "qqp": 16, "squad": 4}
+# The tasks on which `fast` is tried beside RGE, with the batch size of both.
+BESIDE = {"wic": 32, "cb": 8}
 ROUNDS, CPU = 10, Local(device="cpu")
 
 
@@ -107,25 +109,16 @@ def mnist(stock: Stock, model: str, root: Path, folders) -> str:
 def fast_beside_rge(task: str, model: str, root: Path, folders) -> str:
     data, _ = files_of(task, root, next(folders))
     options = {"dataset": task, "large_model": model, "data_dir": data, "eval_examples": 300}
+    options |= {"train_batch_size": BESIDE[task], "iterations": 30, "eval_iterations": 30}
     cells = []
-    for method, rounds in (("rge", 30), ("fast", FAST_ROUNDS[task])):
-        run = train(
-            "simulate",
-            next(folders),
-            method=method,
-            iterations=rounds,
-            eval_iterations=rounds,
-            **options,
-        )
+    for method in ("rge", "fast"):
+        run = train("simulate", next(folders), method=method, **options)
         first, last = run.scores
         cells.append(
             f"{method}: loss {last['loss']:.3f}, {last['accuracy']:.1%} after "
             f"{last['forward_passes']:,} passes"
         )
     return f"From loss {first['loss']:.3f}, {first['accuracy']:.1%}. " + "; ".join(cells)
-
-
-FAST_ROUNDS = {"wic": 30, "cb": 30}
 
 
 def _load(folder: Path) -> str:
@@ -167,8 +160,7 @@ def main() -> None:
     stock = Stock(model, "float32", "cpu")
     others = {"lora": lora, "mnist": mnist, "million": million_rows}
     others |= {
-        f"fast-{task}": lambda _, *rest, task=task: fast_beside_rge(task, *rest)
-        for task in FAST_ROUNDS
+        f"fast-{task}": lambda _, *rest, task=task: fast_beside_rge(task, *rest) for task in BESIDE
     }
     print(machine("cpu"))
     with tempfile.TemporaryDirectory() as scratch:
