@@ -145,6 +145,10 @@ def run_all(arguments, folders) -> Figure:
         for label, rates in sweep(arguments, title, cases, measure, baseline).items():
             panel.plot(list(map(str, cases)), rates, "o--" if "Fed" in label else "o-", label=label)
         panel.set(xlabel=title, yscale="log")
+        if panel is not panels[0]:
+            panel.sharey(panels[0])
+    panels[0].autoscale()
+    panels[0].yaxis.set_major_formatter("{x:g}")
     panels[0].set_ylabel("Examples a second")
     panels[0].legend(fontsize=8)
 
@@ -160,9 +164,7 @@ def run_all(arguments, folders) -> Figure:
             f"{clients:,}", f"{point.seconds:.3f} s", *gains, f"{point.bytes:,.0f}", f"{busy:.3f} s"
         )
     last.plot(list(crowds), shares, "o-")
-    last.set(
-        xlabel="Clients, with simulated compute", ylabel="Efficiency", xscale="log", ylim=(0, 1.05)
-    )
+    last.set(xlabel="Simulated clients", ylabel="Efficiency", xscale="log", ylim=(0, 1.05))
     return figure
 
 

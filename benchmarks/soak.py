@@ -64,7 +64,7 @@ def soak(rounds: int, kills: int, strict: bool) -> None:
         "evaluator": ["eval", *OWN],
         **{f"client {place}": ["client", *OWN, f"--client-id={place}"] for place in range(3)},
     }
-    killed, seen, start = Counter(), [], time.perf_counter()
+    killed, seen, began = Counter(), [], time.perf_counter()
     with Roles(tempfile.mkdtemp(dir=".")) as roles:
         live = {name: roles.start(*command) for name, command in commands.items()}
         for due in sorted(rng.choices(range(1, int(0.9 * rounds)), k=kills)):
@@ -79,7 +79,7 @@ def soak(rounds: int, kills: int, strict: bool) -> None:
             killed[name.split()[0]] += 1
         for role in live.values():
             role.finish()
-        took = time.perf_counter() - start
+        took = time.perf_counter() - began
     final = stored(folder)
     assert all(entries == final[: len(entries)] for entries in seen)
     result = check_whole(folder, rounds, [live[name] for name in live if name != "master"])

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# The precisions in which oneDNN's fused product is used.
+# The precisions in which oneDNN's fused product is used. With AVX2 alone it is a fifth slower than
+# the default BLAS, and with GELU half as fast.
 _ONEDNN: set[torch.dtype] = set()
-if torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx2"):
+if torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_f"):
     _ONEDNN.add(torch.float32)
     if torch.cpu.get_capabilities().get("avx512_bf16"):
         _ONEDNN.add(torch.bfloat16)
