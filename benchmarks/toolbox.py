@@ -75,9 +75,7 @@ def methods(root: Path, model: str, folders) -> None:
 
 
 def memory(root: Path, model: str, folders) -> None:
-    print_header(
-        "Method, on the language model", "Peak memory", "A round", "Bytes up, a client and round"
-    )
+    print_header("Method, on the language model", "Peak memory", "Bytes up, a client and round")
     options = {
         "large_model": model,
         "data_dir": root / "sst2",
@@ -87,9 +85,7 @@ def memory(root: Path, model: str, folders) -> None:
     for method in ("rge", "fedavg", "fedadam"):
         run = train("simulate", next(folders), method=method, lr=5e-6, **options)
         sent = (run.rounds[1]["bytes_up"] - run.rounds[0]["bytes_up"]) / 2
-        print_row(
-            method, f"{run.own_memory:,.0f} MB", f"{run.rounds[1]['seconds']:.1f} s", f"{sent:,.0f}"
-        )
+        print_row(method, f"{run.own_memory:,.0f} MB", f"{sent:,.0f}")
 
 
 def robustness(root: Path, model: str, folders) -> None:
