@@ -13,7 +13,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import count
 from pathlib import Path
-from statistics import fmean
 
 import peft
 import pyarrow.csv
@@ -93,8 +92,7 @@ def lora(stock: Stock, model: str, root: Path, folders) -> str:
     )
     scores = [*run.scores, theirs]
     first, last, loaded = (f"{each['accuracy']:.1%}, loss {each['loss']:.5f}" for each in scores)
-    a_round = fmean(line["seconds"] for line in run.rounds[1:])
-    return f"From {first} to {last} in 150 rounds of {a_round:.2f} s. In PEFT: {loaded}"
+    return f"From {first} to {last} in 150 rounds. In PEFT: {loaded}"
 
 
 def mnist(stock: Stock, model: str, root: Path, folders) -> str:
