@@ -122,7 +122,7 @@ def privacy(root: Path, model: str, folders) -> None:
     print_header("Epsilon", "Accuracy, mean and range of three runs")
     points = []
     for budget in (0.25, 0.5, 1, 2, 8, None):
-        own = {"dp_epsilon": budget, "lr": 0.2} if budget else {"lr": 0.05}
+        own = {"dp_epsilon": budget, "lr": 0.8} if budget else {"lr": 0.05}
         found = [accuracy(linear(root, folders, seed=seed, **options, **own)) for seed in range(3)]
         print_row(
             budget or "Not private", f"{fmean(found):.1%}, {min(found):.1%} to {max(found):.1%}"
