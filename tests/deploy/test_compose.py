@@ -37,9 +37,8 @@ def test_an_image_is_labelled_not_root_and_has_torch_unless_slim(image):
     assert inspect(image)["Config"]["Labels"]["org.opencontainers.image.revision"] == commit
     within = "docker", "run", "--rm", "--network=none"
     assert run(*within, "--entrypoint=id", image, "--user") == "10001\n"
-    assert succeeds(*within, "--entrypoint=python", image, "-c", "import torch") == (
-        image == "zo-fed"
-    )
+    code = "import importlib.util as u; print(bool(u.find_spec('torch')))"
+    assert run(*within, "--entrypoint=python", image, "-c", code) == f"{image == 'zo-fed'}\n"
 
 
 @pytest.fixture
@@ -82,7 +81,7 @@ def test_a_container_stops_at_once_and_says_how_to_resume():
     name = run("docker", "run", "--detach", "--network=none", "zo-fed-master").strip()
     try:
         wait_until(lambda: succeeds("docker", "exec", name, "healthy"))
-        run("docker", "stop", name)
+        run("docker", "stop", "-t", 10, name)
         assert inspect(name)["State"]["ExitCode"] == 1  # and not 137, after ten seconds
         assert "To resume" in run("sh", "-c", f"docker logs {name} 2>&1")
     finally:
