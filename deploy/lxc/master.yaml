@@ -22,6 +22,7 @@ packages:
   cleanup: true
   sets:
     - action: install
+      types: [container] # without which pack-lxc, unlike build-lxc, skips the set
       flags: [--no-install-recommends]
       packages: [ca-certificates, python3-venv, systemd, systemd-sysv]
 
