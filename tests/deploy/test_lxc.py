@@ -37,7 +37,7 @@ def test_the_image_serves_a_run(spawn, simulated, tmp_path):
     )
     container = "--name=zo-fed-master", f"--lxcpath={folder}"
     # A network of its own, with loopback alone.
-    alone = "--define=lxc.net=", "--define=lxc.net.0.type=empty"
+    alone = "--define=lxc.net=", "--define=lxc.net.0.type=empty", "--define=lxc.net.0.flags=up"
     as_user = "/usr/sbin/runuser", "--user", *user, "--", "env", *variables
     master = spawn("lxc-execute", *container, *alone, "--", *as_user, *command)
     wait_until(lambda: master.poll() is not None or (folder / "run/.address").exists())
