@@ -109,6 +109,7 @@ def test_a_sweep_resumes_and_goes_on_past_a_run_that_diverges(start, tiny, capsy
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "is empty"),
         ("metod: [rge]", "unknown option metod; did you mean method?"),
         ("method: [rge, fsat]", "did you mean fast? (in method=fsat)"),
         ("method: [rge, fast]\nlora: true", "do not go together"),

@@ -21,6 +21,8 @@ MOST_RUNS = 10_000
 def read_grid(file: Path, flags: dict[str, Any]) -> dict[str, tuple[Spec, Local]]:
     """Each run's options, checked, by the name of its folder. They come seed by seed."""
     content = {str(key).lower(): value for key, value in read_yaml(file).items()}
+    if not content:
+        raise InputError(f"{file} is empty; a sweep needs lines such as `seed: [1, 2, 3]`")
     listed = content.pop(CASES, [{}])
     if not (listed and isinstance(listed, list) and all(isinstance(c, dict) for c in listed)):
         raise InputError(f"{file}: {CASES} should be a list of `- option: value`")
