@@ -59,7 +59,7 @@ def contributors(folder="run"):
 
 
 def weights_of(round):
-    return replay(Path("run"), round, Spec(), Local(device="cpu"))
+    return replay(Path("run"), round, Spec(), Local(device="cpu", threads=1))
 
 
 def assert_sound(master, *participants):

@@ -90,6 +90,16 @@ def test_without_a_stand_in_the_round_ends_with_the_finite_replies(tmp_path):
         run(tmp_path / "diverged", spec(), [Tampering(not_finite) for _ in range(3)])
 
 
+@pytest.mark.parametrize("spoiled", [0, 1, 2])
+def test_a_replica_gone_to_nan_is_rebuilt_and_not_stood_in_for(tmp_path, spoiled):
+    run(tmp_path / "unbroken", spec(), [Client() for _ in range(3)])
+    clients = [Client() for _ in range(3)]
+    clients[spoiled].drift = math.nan
+    run(tmp_path / "run", spec(), clients, min_clients=3)
+    assert clients[spoiled].drift == 0
+    assert contributors(tmp_path / "run") == contributors(tmp_path / "unbroken")
+
+
 class Broken(Client):
     def _rebuild(self):
         super()._rebuild()

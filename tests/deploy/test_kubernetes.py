@@ -61,7 +61,7 @@ def as_process(objects, job, index, secret, root):
 @pytest.mark.parametrize("overlay", ["cpu", "simulation"])
 def test_the_jobs_complete_a_run_through_a_killed_master(overlay, spawn, tiny, tmp_path):
     own = shutil.copytree(MANIFESTS, tmp_path / "manifests")
-    with (options := own / "shared/options.env").open("r+") as file:
+    with (options := own / "settings/options.env").open("r+") as file:
         changed = {"DATASET": "demo", "NUM_CLIENTS": 2, "NUM_PERT": 4, "ITERATIONS": 60}
         kept = [line for line in file if line.partition("=")[0][7:] not in changed]
     options.write_text("".join([*kept, *(f"ZO_FED_{k}={v}\n" for k, v in changed.items())]))

@@ -67,6 +67,8 @@ class Collection:
         self._deadline = -math.inf if hands_on else math.inf
         while True:
             self._take_replies()
+            if self._not_finite and not self._asked:
+                self._drop_drifted()
             now = time.monotonic()
             late = now >= self._deadline and bool(self._answers)
             enough = len(self._answers) + len(self._not_finite) >= needed
@@ -91,6 +93,9 @@ class Collection:
 
     def _ask(self) -> None:
         busy = sum(len(places) for places, _ in self._asked.values())
+        if busy and time.monotonic() < self._deadline:
+            # Nobody stands in for these until the others' sketches show that none has drifted.
+            busy += len(self._not_finite)
         lacking = len(self._sampled) - len(self._answers) - busy
         if lacking <= 0 or len(self._roster.present) < self._quorum.present:
             return

@@ -3,4 +3,4 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 nameSuffix: -simulation
 resources: [job.yaml]
-components: [../shared]
+components: [../settings]
