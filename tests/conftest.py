@@ -110,3 +110,11 @@ def start():
         process.kill()
         process.wait()
         process.stdout.close()
+
+
+@pytest.fixture
+def one_figure(monkeypatch):
+    """Drawing all twelve takes seconds."""
+    from zo_fed.report.figures import plots_of
+
+    monkeypatch.setattr("zo_fed.report.page.plots_of", lambda groups: plots_of(groups)[:1])

@@ -15,7 +15,6 @@ from zo_fed.commands import COMMANDS
 from zo_fed.config.grid import read_grid
 from zo_fed.config.names import flag
 from zo_fed.config.sources import FIELDS
-from zo_fed.report import page as report_page
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SCRIPTS = {"run_grpc": "run", "grpc_server": "master", "grpc_client": "client"}
@@ -44,7 +43,7 @@ def commands(block):
 
 
 @pytest.fixture
-def checkout(monkeypatch):
+def checkout(one_figure):
     """A folder like the checkout, with the files that the manual's reader is said to have."""
     for name in ("configs", "examples"):
         Path(name).symlink_to(ROOT / name)
@@ -56,8 +55,6 @@ def checkout(monkeypatch):
             Path(folder).mkdir()
             for split in ("train", "val"):
                 Path(folder, f"{split}.csv").write_text("\n".join(rows))
-    plots_of = report_page.plots_of
-    monkeypatch.setattr(report_page, "plots_of", lambda groups: plots_of(groups)[:1])
 
 
 def shrunk(words, tiny):

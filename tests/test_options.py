@@ -17,12 +17,22 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
     assert local.given() == {"rpc_master_port": 9}
 
 
+SWEEP = ROOT / "configs/sweep.yaml"
+
+
 @pytest.mark.parametrize(
-    "file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name
+    "file", sorted({*(ROOT / "configs").glob("*.yaml")} - {SWEEP}), ids=lambda path: path.name
 )
 def test_each_config_is_valid_and_opens_with_its_command(file):
-    assert all(spec.resolved().iterations > 1 for spec, _ in read_grid(file, {}).values())
-    assert f" configs/{file.name}" in file.read_text().splitlines()[0]
+    assert read_options({}, file)[0].resolved().iterations > 1
+    assert f"--config configs/{file.name}" in file.read_text().splitlines()[0]
+
+
+def test_the_sweep_is_valid_and_opens_with_its_command():
+    assert [spec.resolved().iterations > 1 for spec, _ in read_grid(SWEEP, {}).values()] == [
+        True
+    ] * 6
+    assert "zo-fed sweep configs/sweep.yaml" in SWEEP.read_text().splitlines()[0]
 
 
 def test_one_client_needs_no_second_flag():

@@ -47,12 +47,6 @@ class Page(HTMLParser):
             self.rows[-1][-1] += data
 
 
-@pytest.fixture
-def one_figure(monkeypatch):
-    """Drawing all twelve takes seconds."""
-    monkeypatch.setattr("zo_fed.report.page.plots_of", lambda groups: figures.plots_of(groups)[:1])
-
-
 def write_grid(tiny, text):
     small = "dataset: demo\ndevice: cpu\ntrain-batch-size: 4\neval-examples: 16\neval-iterations: 2"
     Path("grid.yaml").write_text(f"large-model: {tiny}\n{small}\n{text}")

@@ -41,7 +41,7 @@ def test_a_stored_run_replays_to_its_weights_and_resumes(stored):
     assert call("export", run, "out", "--large-model=base", "--merge") == 0
     expected, base = load_file(stored / "expected.safetensors"), load_file("base/model.safetensors")
     torch.testing.assert_close(load_file("out/model.safetensors"), expected, atol=1e-6, rtol=0)
-    assert max((expected[name] - base[name]).abs().max() for name in base) > 0.005
+    assert max((expected[name] - base[name]).abs().max() for name in base) > 0.01
 
     assert call("simulate", "--output-dir=run", "--large-model=base", "--iterations=5") == 0
     assert lines(run, "round")[:4] == lines(stored, "round")

@@ -32,7 +32,6 @@ class Worker:
             Baseline(self.replica, self._shares) if spec.method in FIRST_ORDER else None
         )
         self._validation = list(validation_batches(spec, folder, tokenizer)) if scores else []
-        self._team = hardware.team
         self._checksum = 0  # of the last entry taken
         self.budgets: dict[int, Budget] = {}
         log.info("Loaded, on %s", hardware.device)
@@ -45,14 +44,14 @@ class Worker:
         for place in clients:
             split, indices = self._shares.of(place)
             split.check(indices)
-            if len(set(self._team.gathered((replica.fingerprint, split.digest, len(split))))) > 1:
+            if len(set(replica.team.gathered((replica.fingerprint, split.digest, len(split))))) > 1:
                 raise InputError("this client's processes differ in their model or their data")
             if spec.data_mode == "own":
                 log.info(
                     "Client %d trains on all %s of its own examples", place, f"{len(indices):,}"
                 )
             if spec.dp_epsilon:
-                if self._team.leads:
+                if replica.team.leads:
                     self.budgets[place] = Budget(spec, given, self._local, run, place, len(indices))
             elif spec.data_mode != "own":
                 ready.data_digest, ready.labels[:] = split.digest, split.label_names
@@ -78,7 +77,7 @@ class Worker:
         replica, round = self.replica, instruction.base_round
         reply = Reply(base_round=round)
         # In a team's mean, the drift of any of its replicas shows.
-        sketches = self._team.gathered(sketch(replica.trained, round, SKETCH_SIZE))
+        sketches = replica.team.gathered(sketch(replica.trained, round, SKETCH_SIZE))
         reply.sketch.extend(np.mean(sketches, axis=0).tolist())
         if instruction.kind == Instruction.SCORE:
             log.debug("Scoring round %d", round)
@@ -103,11 +102,12 @@ class Worker:
         return [self._measure_privately(asked, place) for place in asked.places]
 
     def _measure_privately(self, asked: Instruction, place: int) -> Measurement:
+        team = self.replica.team
         request = f"{asked.base_round}/{self._checksum}/{asked.directions}/{asked.lr}"
-        if earlier := self._team.agreed(lambda: self.budgets[place].recall(request)):
+        if earlier := team.agreed(lambda: self.budgets[place].recall(request)):
             return earlier
-        mechanism = self._team.agreed(lambda: self.budgets[place].mechanism)
+        mechanism = team.agreed(lambda: self.budgets[place].mechanism)
         measurement = measure_privately(self.replica, self._shares, asked, place, mechanism)
-        if self._team.leads:
+        if team.leads:
             self.budgets[place].record(request, measurement)
         return measurement

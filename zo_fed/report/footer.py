@@ -12,8 +12,7 @@ _live: Live | None = None
 
 
 def available() -> bool:
-    console = Console(stderr=True)
-    return sys.stderr.isatty() and console.is_interactive
+    return sys.stderr.isatty() and Console(stderr=True).is_interactive
 
 
 def show(name: str, row: RenderableType | None) -> None:

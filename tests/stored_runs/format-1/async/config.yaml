@@ -23,7 +23,7 @@ grad-estimate-method: rge-forward
 perturbation: gaussian
 rank: 1
 mu: 0.001
-lr: 0.03
+lr: 0.1
 lr-schedule: constant
 warmup-iterations: 0
 optimizer: sgd
