@@ -10,7 +10,6 @@ from benchmarks.fixtures import write_split
 from benchmarks.runs import train
 from zo_fed.tasks.catalog import SST2
 from zo_fed.tasks.rows import Rows
-from zo_fed.zo.addresses import shuffle
 
 STORE = Path(__file__).parent / "results" / "curves.json"
 COLUMNS = ("round", "forward_passes", "seconds", "loss", "accuracy")
@@ -39,17 +38,6 @@ def curve(name: str, **options) -> list[dict]:
         seconds = [0, *accumulate(line["seconds"] for line in run.rounds)]
         keep(name, [score | {"seconds": seconds[score["round"]]} for score in run.scores])
     return stored()[name]
-
-
-def one_label_each(data: Path, folder: Path, seed: int) -> Path:
-    """The same data, ordered so that the split between two clients gives each one label."""
-    rows = read_split(data, "train")
-    by_label = [[row for row in rows if row[1] == label] for label in (0, 1)]
-    alternating = [row for pair in zip(*by_label, strict=False) for row in pair]
-    order = shuffle(len(alternating), seed, "partition")
-    write_split(folder, "train", [alternating[index] for index in order.argsort()])
-    write_split(folder, "validation", read_split(data, "validation"))
-    return folder
 
 
 def read_split(data: Path, split: str) -> list[tuple[str, int]]:

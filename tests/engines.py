@@ -2,14 +2,17 @@
 
 import copy
 import random
+import re
 
 import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
 
 from tests.models import VOCABULARY
 from tests.specs import direction_keys
 from zo_fed.engine.forward import Engine
 from zo_fed.engine.hardware import Hardware
-from zo_fed.engine.overlay import Probes
+from zo_fed.engine.overlay import LayerProbes, LayerVectors, Probes
 from zo_fed.engine.weights import Weights
 from zo_fed.tasks.batches import Batch, Example
 from zo_fed.zo.directions import DirectionSpace
@@ -31,6 +34,29 @@ class Bench:
 
     def losses(self, batch, keys=KEYS, lengths=LENGTHS, **options):
         return self.engine.outcomes(batch, Probes(self.space, keys, lengths, **options))[0]
+
+    def factors(self, batch, layers, mu, reads=None):
+        device = self.hardware.device
+        vectors = [
+            LayerVectors(name, u.to(device), v.to(device)) for name, (u, v) in layers.items()
+        ]
+        reads = reads or range(sum(len(example.targets) for example in batch.examples))
+        return self.engine.factors(batch, LayerProbes(self.weights, vectors, mu), reads)
+
+
+def linear_layers(model, only=""):
+    """Three output vectors and two input vectors for each linear layer of the blocks."""
+    random, layers = torch.Generator().manual_seed(0), {}
+    for name, layer in model.named_modules():
+        if (
+            isinstance(layer, torch.nn.Linear | Conv1D)
+            and re.search(r"\.\d\.", name)
+            and only in name
+        ):
+            out, width = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+            sizes = (3, out), (2, width)
+            layers[f"{name}.weight"] = [torch.randn(size, generator=random) for size in sizes]
+    return layers
 
 
 def random_batch(lengths=(1, 17, 5, 9, 12, 3), answers=(7, 11, 13), reads=1, seed=0):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import zo_fed
 from tests.commands import ROOT, call, finish, losses
-from tests.engines import KEYS, LENGTHS, Bench, random_batch
+from tests.engines import KEYS, LENGTHS, Bench, linear_layers, random_batch
 from tests.models import tiny_model
 from tests.samples import write_official
 from tests.specs import direction_keys
@@ -46,9 +46,9 @@ class OnDevice(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("case", ["opt-350m", "gpt2", "gemma3"])
-@pytest.mark.parametrize(("family", "reads_only"), [("gaussian", False), ("lowrank", True)])
+@pytest.mark.parametrize("family", ["gaussian", "lowrank"])
 @pytest.mark.parametrize("isolated", [False, True])
-def test_a_step_stays_on_its_device_and_waits_for_it_once(case, family, reads_only, isolated):
+def test_a_step_stays_on_its_device_and_waits_for_it_once(case, family, isolated):
     bench = Bench(
         tiny_model(case),
         family,
@@ -60,7 +60,7 @@ def test_a_step_stays_on_its_device_and_waits_for_it_once(case, family, reads_on
     )
     with OnDevice() as mode:
         bench.weights.advance(STEP, bench.space)
-        measured = bench.losses(random_batch(), moved=STEP.change, reads_only=reads_only)
+        measured = bench.losses(random_batch(), moved=STEP.change)
     assert (measured.shape, mode.waits) == ((3, 7), 1)
 
 
@@ -130,9 +130,7 @@ def test_a_run_computes_without_tf32_and_gives_its_caller_the_settings_back(tiny
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["opt", "opt-350m", "gpt2", "llama", "gemma3"])
-@pytest.mark.parametrize(
-    ("family", "reads_only"), [("gaussian", False), ("lowrank", False), ("lowrank", True)]
-)
+@pytest.mark.parametrize("family", ["gaussian", "lowrank"])
 @pytest.mark.parametrize(
     ("mode", "tolerance"),
     [
@@ -142,13 +140,23 @@ def test_a_run_computes_without_tf32_and_gives_its_caller_the_settings_back(tiny
         ({"offload": True, "dtype": torch.float16}, 1e-2),
     ],
 )
-def test_a_gpu_measures_what_the_cpu_does(case, family, reads_only, mode, tolerance):
+def test_a_gpu_measures_what_the_cpu_does(case, family, mode, tolerance):
     model = tiny_model(case)
     measured = (
-        bench.losses(random_batch(), reads_only=reads_only)
+        bench.losses(random_batch())
         for bench in (Bench(model, family, device=CUDA, **mode), Bench(model, family))
     )
     np.testing.assert_allclose(*measured, atol=tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["opt", "gpt2", "gemma3"])
+def test_a_gpu_measures_the_factors_that_the_cpu_does(case):
+    model, batch = tiny_model(case), random_batch(answers=None, reads=3)
+    benches = Bench(model, device=CUDA, batched=True), Bench(model)
+    on_gpu, on_cpu = (bench.factors(batch, linear_layers(model), mu=0.01) for bench in benches)
+    for one, other in zip(on_gpu.layers, on_cpu.layers, strict=True):
+        np.testing.assert_allclose(one.slopes, other.slopes, atol=0.02 * abs(other.slopes).max())
 
 
 @pytest.mark.gpu

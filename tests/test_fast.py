@@ -1,211 +1,166 @@
+import json
+from pathlib import Path
+
 import numpy as np
+import peft
 import pytest
 import torch
-from torch.func import functional_call
-from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from tests import oracles
 from tests.commands import call, finish, lines, losses
-from tests.engines import KEYS, LENGTHS, Bench, random_batch
-from tests.models import CASES, tiny_model
-from tests.specs import entry_of, spec_of
-from zo_fed.engine.hardware import Hardware
-from zo_fed.engine.overlay import Probes
-from zo_fed.errors import InputError
-from zo_fed.methods import Plan, fast
-from zo_fed.models.trainable import matching
-from zo_fed.participant.client import Client, Workspace
-from zo_fed.participant.replica import Replica
-from zo_fed.tasks.batches import Batch, Example, Question
+from tests.models import save_tiny
+from tests.specs import spec_of, stored_entries
+from zo_fed.methods.fast import Fast
+from zo_fed.zo.factors import Factors, LayerFactors
 
 
 @pytest.fixture
 def quick(tiny):
-    return [
-        "--method=fast",
-        f"--large-model={tiny}",
-        "--dataset=demo",
-        "--device=cpu",
-        "--threads=1",
-        "--iterations=6",
-    ]
+    local = ["--device=cpu", "--threads=1"]
+    return ["--method=fast", f"--large-model={tiny}", "--dataset=demo", "--iterations=6", *local]
 
 
-def continued_loss(model, example, answers, weights):
-    """Stock Transformers: a cache of the context at w, continued at other weights."""
-    tokens, reads = torch.tensor([example.tokens]), len(example.targets)
-    cache = model(tokens[:, :-reads], use_cache=True).cache if tokens.shape[1] > reads else None
-    logits = functional_call(model, weights, tokens[:, -reads:], {"cache": cache}).logits[0]
-    logits = logits[:, list(answers)] if answers else logits
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(example.targets)).item()
+def method_with(**constants):
+    spec = spec_of(method="fast")
+    return type("Changed", (Fast,), constants)(spec.method_options, spec)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    ("only", "reads", "family"), [("", 3, "gaussian"), (".1.", 1, "lowrank"), (".2.", 3, "lowrank")]
-)
-def test_probing_the_read_tokens_equals_continuing_a_stock_cache(case, only, reads, family):
-    model, batch = tiny_model(case), random_batch((1, 2, 17, 9), answers=None, reads=reads)
-    bench = Bench(model, family, only=only, budget=2**16, workers=2)
-    expected = []
-    for key, length in zip(KEYS, LENGTHS, strict=True):
-        weights = oracles.moved(
-            bench.trained, oracles.directions(key, bench.trained, family), length
-        )
-        expected.append([continued_loss(model, e, batch.answers, weights) for e in batch.examples])
-    np.testing.assert_allclose(bench.losses(batch, reads_only=True), expected, atol=2e-5)
+def logistic(inputs, signs, weights):
+    """The factors of logistic regression, as one layer with one output."""
+    layer = LayerFactors(-signs[:, None], inputs, inputs.T @ inputs, np.ones(len(inputs)))
+    return Factors([layer], -signs * (inputs @ weights), np.ones(len(inputs)))
 
 
-@pytest.mark.parametrize(("only", "reads_only"), [(".1.fc", True), (".2.fc", False), ("", False)])
-def test_partial_passes_are_counted_by_their_multiply_adds(monkeypatch, only, reads_only):
-    monkeypatch.setattr("zo_fed.engine.kernels._ONEDNN", set())  # which the counter cannot see
-    bench = Bench(tiny_model(hidden_size=256, ffn_dim=1024), "lowrank", only=only)
-    batch = Batch([Example(tuple(range(first, first + 9)), (0,)) for first in (10, 30)], (3, 4))
-    with FlopCounterMode(display=False) as plain:
-        bench.engine.outcomes(batch, None)
-    with FlopCounterMode(display=False) as probed:
-        bench.losses(batch, reads_only=reads_only)
-    counted = bench.engine.passes(batch, Probes(bench.space, KEYS, LENGTHS, None, reads_only))
-    assert counted == pytest.approx(
-        2 * probed.get_total_flops() / plain.get_total_flops(), rel=0.02
-    )
+def test_a_step_minimises_the_misfit_plus_the_change_of_the_outputs():
+    rng, method = np.random.default_rng(0), method_with(trust=np.inf)
+    inputs, signs, mean = rng.normal(size=(30, 8)), rng.choice([-1.0, 1], 30), rng.normal(size=8)
+    factors = logistic(inputs, signs, rng.normal(size=8))
+    [step] = method.solve(factors, mean)
+
+    covariance = inputs.T @ inputs / 30
+    metric = covariance + np.median(np.linalg.eigvalsh(covariance)) * np.eye(8)
+    damping = method.damping * np.mean(np.sum(inputs @ np.linalg.inv(metric) * inputs, axis=1))
+    misfit = -signs * (inputs @ step) - method.gain / (1 + np.exp(-factors.margins))
+    of_anchors = method.anchoring * signs.mean() ** 2 * 30 * mean * (mean @ step)
+    gradient = inputs.T @ (-signs * misfit) + of_anchors + damping * metric @ step
+    assert np.abs(step).max() > 0.1
+    np.testing.assert_allclose(gradient, 0, atol=1e-8)
+
+    [short] = method_with().solve(factors, mean)
+    np.testing.assert_allclose(short, step * Fast.trust / np.sqrt(step @ metric @ step))
 
 
-def solve(reports):
-    return fast.solve(reports, np.ones(len(reports)))
+def test_anchors_let_clients_that_each_hold_one_label_learn_together():
+    def final_loss(method):
+        rng, weights = np.random.default_rng(0), np.zeros(40)
 
+        def examples(sign, count):  # a weak signal beside a large common part, as in hidden states
+            signal = 0.3 * sign * np.resize([1, -1], 40)
+            return 5 + signal + rng.normal(size=(count, 40)), np.full(count, sign)
 
-def logistic(features, labels, weights):
-    """Losses, and slopes along each weight."""
-    margins = labels * (features @ weights)
-    return np.logaddexp(0, -margins), (-labels / (1 + np.exp(margins)) * features.T)
+        for _ in range(10):
+            batches = [logistic(*examples(sign, 64), weights) for sign in (-1.0, 1.0)]
+            mean = np.mean([batch.layers[0].inputs for batch in batches], axis=(0, 1))
+            weights = weights - np.mean([method.solve(batch, mean)[0] for batch in batches], axis=0)
+        held_out = [logistic(*examples(sign, 500), weights).margins for sign in (-1.0, 1.0)]
+        return np.logaddexp(0, held_out).mean()
 
-
-def test_one_clients_step_is_the_damped_newton_step_of_logistic_regression():
-    rng = np.random.default_rng(0)
-    features, labels, weights = (
-        rng.normal(size=(8, 20)),
-        rng.choice([-1, 1], 8),
-        rng.normal(size=20) / 20,
-    )
-    x, y = torch.tensor(features), torch.tensor(labels)
-
-    def loss(w):
-        return torch.nn.functional.softplus(-y * (x @ w)).sum()
-
-    gradient = torch.func.grad(loss)(torch.tensor(weights)).numpy()
-    hessian = torch.autograd.functional.hessian(loss, torch.tensor(weights)).numpy()
-    damping = fast.DAMPING * np.median(np.linalg.eigvalsh(hessian)[-8:])
-    step = solve(fast.condense(*logistic(features, labels, weights))[None])
-    np.testing.assert_allclose(step, np.linalg.solve(hessian + damping * np.eye(20), gradient))
-
-
-def test_clients_that_each_hold_one_label_learn_together():
-    rng = np.random.default_rng(0)
-
-    def examples(label, count):  # a weak signal beside a large common part, as in hidden states
-        return 5 + 0.2 * label * np.resize([1, -1], 100) + rng.normal(size=(count, 100)), np.full(
-            count, label
-        )
-
-    def final_loss(combine):
-        weights = np.zeros(100)
-        for _ in range(5):
-            reports = np.array(
-                [fast.condense(*logistic(*examples(y, 32), weights)) for y in (-1, 1)]
-            )
-            weights -= 0.6 * combine(reports)
-        return np.mean([logistic(*examples(y, 500), weights)[0] for y in (-1, 1)])
-
-    assert final_loss(solve) < 0.4
-    assert final_loss(lambda reports: np.mean([solve(own[None]) for own in reports], axis=0)) > 0.5
+    assert final_loss(method_with()) < 0.4 < 0.6 < final_loss(method_with(anchoring=0))
 
 
 @pytest.mark.parametrize("shape", [(5, 1), (1, 5), (5, 9)])
-@pytest.mark.parametrize("loss", [0, 1e30])
-def test_flat_or_extreme_losses_give_a_finite_step(shape, loss):
-    for slopes in (np.zeros(shape), np.ones(shape)):
-        report = fast.condense(np.full(shape[1], loss), slopes).astype(np.float32).astype(float)
-        method = spec_of(method="fast", num_pert=shape[0]).new_method()
-        assert [len(report)] == method.report_sizes(Plan(1, 1))
-        assert np.linalg.norm(solve(np.stack([report, report]))) < 2.001
+@pytest.mark.parametrize("margin", [-1e30, 0, 1e30])
+@pytest.mark.parametrize("fill", [np.zeros, np.ones])
+def test_flat_or_extreme_measurements_give_a_finite_step(shape, margin, fill):
+    inputs, count = fill(shape), shape[0]
+    layer = LayerFactors(fill((count, 2)), inputs, inputs.T @ inputs, fill(count))
+    factors = Factors([layer], np.full(count, margin), np.ones(count))
+    assert np.isfinite(method_with().solve(factors, inputs[0])).all()
 
 
-def test_it_lowers_a_loss_over_several_tokens(pretrained):
-    spec = spec_of(large_model=pretrained, dataset="xsum", method="fast", num_pert=40)
-    replica = Replica(spec, Hardware(workers=2))
+@pytest.mark.parametrize("count", [1, 4, 6, 30])
+def test_rounds_reach_every_matrix_and_a_round_spreads_evenly(count):
+    method = method_with()
+    rounds = [{(grid.depth - 1) * count // 1000 for grid in method.grids(r)} for r in range(1, 99)]
+    assert set().union(*rounds) == set(range(count))
+    assert {len(reached) for reached in rounds} == {min(count, 6)}
 
-    def batch(words):
+
+def test_it_teaches_a_pretrained_model_a_fixed_completion(pretrained):
+    Path("data").mkdir()
+    for split, words in {"train": "film play show match", "validation": "opera house"}.items():
         rows = [
-            replica.learner.tokenizer.encode(f"I saw the {word}. Rating: three purple stars")
-            for word in words
+            {"prompt": f"I saw the {w}. Rating:", "completion": "three purple stars"}
+            for w in words.split()
         ]
-        examples = [Example(tuple(row[:-1]), tuple(row[-2:])) for row in rows]
-        return Batch(examples, None, [Question()] * len(rows))
-
-    class Shares:
-        def batch(self, round, client_id, step):
-            return batch(["film", "play", "show", "match"])
-
-    held_out = batch(["opera", "house"])
-    before = replica.learner.engine.outcomes(held_out, None)[0].mean()
-    method = (workspace := Workspace.of(spec, replica, Shares())).method
-    for plan in (Plan(round, spec.lr) for round in range(1, 6)):
-        step = solve(np.array(method.measure(Client(workspace, 0, plan), plan)))
-        replica.apply([entry_of(plan.round, spec.lr, step * len(step), method.family())])
-    assert replica.learner.engine.outcomes(held_out, None)[0].mean() < before - 1
+        Path(f"data/{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = ["--dataset=custom", "--data-dir=data", "--num-clients=2", "--max-new-tokens=5"]
+    own = ["--method=fast", f"--large-model={pretrained}", "--iterations=16", "--output-dir=run"]
+    assert call("simulate", *options, *own) == 0
+    first, last = lines("run", "eval")
+    assert first["f1"] < 0.2
+    assert last["f1"] == 1
 
 
-def test_grpc_resuming_and_the_export_equal_the_simulation(start, quick, tiny, capsys):
-    quick += ["--eval-iterations=3", "--local-update-steps=2", "--num-pert=40", "--lr=0.1"]
+def test_grpc_resuming_and_the_export_equal_the_simulation(start, quick, tiny):
+    quick += ["--eval-iterations=3", "--local-update-steps=2", "--lr=0.3", "--lr-schedule=constant"]
     assert call("simulate", *quick, "--output-dir=whole") == 0
     assert call("simulate", *quick, "--iterations=3", "--output-dir=parts") == 0
     finish(start("run", "--iterations=6", "--threads=1", "--output-dir=parts"))
     assert losses("parts") == pytest.approx(losses("whole"), abs=1e-3)
 
     assert call("export", "whole", "out") == 0
-    assert call("simulate", *quick, "--large-model=out", "--iterations=1", "--output-dir=on") == 0
-    assert lines("on", "eval")[0]["loss"] == pytest.approx(
-        lines("whole", "eval")[-1]["loss"], abs=1e-5
-    )
-    base, trained = (
-        AutoModelForCausalLM.from_pretrained(name).state_dict() for name in (tiny, "out")
-    )
-    changed = {
-        name.removeprefix("model.decoder.layers.")
-        for name in base
-        if not base[name].equal(trained[name])
+    base, trained = (AutoModelForCausalLM.from_pretrained(n).state_dict() for n in (tiny, "out"))
+    changed = {name for name in base if not base[name].equal(trained[name])}
+    assert changed == {
+        f"model.decoder.layers.{block}.{matrix}.weight"
+        for block in (1, 2)
+        for matrix in ("self_attn.out_proj", "fc2")
     }
-    matrices = ("self_attn.q_proj", "self_attn.out_proj", "fc1", "fc2")
-    assert changed == {f"{block}.{matrix}.weight" for block in (1, 2) for matrix in matrices}
 
 
-def test_a_round_costs_a_client_under_2000_bytes(quick):
-    assert (
-        call("simulate", *quick, "--num-clients=1", "--eval-iterations=0", "--output-dir=run") == 0
+@pytest.mark.parametrize("case", ["opt", "gpt2"])
+def test_its_adapter_computes_what_its_whole_export_does(quick, case):
+    own = [f"--large-model={save_tiny('base', case)}", "--num-pert=2", "--probed-layers=4"]
+    assert call("simulate", *quick, *own, "--iterations=3", "--output-dir=run") == 0
+    assert call("export", "run", "whole") == 0
+    assert call("export", "run", "adapter", "--adapter") == 0
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    assert set(adapted.peft_config["default"].rank_pattern.values()) == {3 * 2}
+    tokens = torch.arange(20)[None]
+    base, whole = (
+        AutoModelForCausalLM.from_pretrained(n)(tokens).logits for n in ("base", "whole")
     )
+    torch.testing.assert_close(adapted(tokens).logits, whole, atol=1e-4, rtol=0)
+    assert (whole - base).abs().max() > 0.01
+
+
+def test_a_change_that_no_adapter_can_hold_is_refused(simulated, capsys):
+    assert call("export", simulated, "adapter", "--adapter") == 2
+    assert "which LoRA cannot express" in capsys.readouterr().err
+    assert not Path("adapter").exists()
+
+
+def test_a_round_costs_a_client_under_16_kilobytes(quick):
+    own = "--num-clients=1", "--eval-iterations=0", "--output-dir=run"
+    assert call("simulate", *quick, *own) == 0
     *_, before, after = (line["bytes_up"] + line["bytes_down"] for line in lines("run", "round"))
-    assert 3 * 150 * 4 < after - before < 2000
+    assert 2 * 6 * 32 * 46 * 6 / 8 < after - before < 16_000
 
 
-@pytest.mark.parametrize(
-    ("patterns", "expected"),
-    [
-        ("layers.1.fc1", {"layers.1.fc1.weight", "layers.1.fc1.bias"}),
-        ("layers.1[01].fc?, !bias, !fc2", {"layers.10.fc1.weight", "layers.11.fc1.weight"}),
-        ("lm_head", {"embed_tokens.weight"}),
-        ("!layers,!embed_*", {"final_layer_norm.weight", "final_layer_norm.bias"}),
-    ],
-)
-def test_trainable_patterns_choose_tensors(patterns, expected):
-    chosen = matching(tiny_model(num_hidden_layers=12), patterns)
-    assert {name.removeprefix("model.decoder.") for name in chosen} == expected
+def test_a_median_withstands_a_client_that_ruins_the_mean(quick):
+    quick += ["--num-clients=5", "--num-sample-clients=5", "--byz-type=gaussian", "--iterations=12"]
+    assert call("simulate", *quick, "--aggregation=median", "--output-dir=median") == 0
+    call("simulate", *quick, "--output-dir=mean")
+    first, *_, last = lines("median", "round")
+    assert last["loss"] < first["loss"] - 0.02
+    largest = [
+        stored_entries(run)[0].steps[0].terms[0].coefficients.scale for run in ("median", "mean")
+    ]
+    assert largest[1] > 1000 * largest[0]
 
 
-@pytest.mark.parametrize(
-    ("patterns", "message"), [("fc3", "matches no tensor"), ("fc1,!fc1", "nothing to train")]
-)
-def test_patterns_that_choose_nothing_are_refused(patterns, message):
-    with pytest.raises(InputError, match=message):
-        matching(tiny_model(), patterns)
+def test_trainable_chooses_other_matrices_and_must_leave_one(quick, capsys):
+    assert call("simulate", *quick, "--trainable=layers.0.fc1", "--output-dir=run") == 0
+    assert call("simulate", *quick, "--trainable=bias") == 2
+    assert "matrices of linear layers" in capsys.readouterr().err

@@ -42,13 +42,12 @@ OVERFLOWS = pytest.mark.parametrize(
 
 
 @OVERFLOWS
-@pytest.mark.parametrize("reads_only", [False, True])
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_overflow_stays_in_its_example(case, size, dtype, reads_only, order):
+def test_an_overflow_stays_in_its_example(case, size, dtype, order):
     bench = Bench(poisoned(case, size), "lowrank", dtype=dtype)
     examples = [Example(prompt, (1,)) for prompt in PROMPTS]
-    together = bench.losses(Batch(examples[::order], (7, 11)), reads_only=reads_only)[:, ::order]
-    without = bench.losses(Batch([examples[n] for n in CLEAN], (7, 11)), reads_only=reads_only)
+    together = bench.losses(Batch(examples[::order], (7, 11)))[:, ::order]
+    without = bench.losses(Batch([examples[n] for n in CLEAN], (7, 11)))
     assert not np.isfinite(together).all()
     assert np.isfinite(without).all()
     np.testing.assert_allclose(together[:, CLEAN], without, atol=10 * torch.finfo(dtype).eps)

@@ -17,7 +17,7 @@ RERUN_EXACTLY = [
     "--optimizer=adam --weight-decay=0.1 --lr-schedule=cosine --warmup-iterations=2",
     "--final-num-pert=9 --lr-schedule=linear --local-update-steps=2",
     "--method=hiso --momentum=0.5 --local-update-steps=2 --compression-bits=4",
-    "--method=fast --num-pert=6 --mu=0.1 --lr=0.02 --weighting=examples --no-iid",
+    "--method=fast --lr=0.1 --weighting=examples --no-iid --compression=none",
     f"{FIVE} --aggregation=median --byz-type=sign --compression-bits=2",
     f"{FIVE} --aggregation=trim --byz-type=trim --optimizer=adam",
     f"{FIVE} --aggregation=krum --byz-type=krum",

@@ -97,15 +97,15 @@ def test_only_a_client_runs_as_several_processes(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("case", ["opt", "llama"])
-@pytest.mark.parametrize(("family", "reads_only"), [("gaussian", False), ("lowrank", True)])
-def test_a_pass_fetches_weights_that_lie_on_another_device(case, family, reads_only):
+@pytest.mark.parametrize("family", ["gaussian", "lowrank"])
+def test_a_pass_fetches_weights_that_lie_on_another_device(case, family):
     model = tiny_model(case)
     bench = Bench(model, family, device=torch.device("meta"), batched=True)
     for name, weight in list(model.named_parameters())[::2]:
         elsewhere = weight.data.view(bench.weights.exact[name].shape)
         bench.weights.exact[name] = bench.weights.working[name] = elsewhere
     with OnDevice():
-        measured = bench.losses(random_batch(), moved=STEP.change, reads_only=reads_only)
+        measured = bench.losses(random_batch(), moved=STEP.change)
     assert measured.shape == (3, 7)
 
 

@@ -92,7 +92,8 @@ def _export(arguments: argparse.Namespace, given: Given, local: Local) -> None:
 
     run, out = arguments.run_dir, arguments.out_dir
     with on_signal(interrupt):
-        round = export_checkpoint(run, out, arguments.round, given, local, merge=arguments.merge)
+        forms = {"merge": arguments.merge, "adapter": arguments.adapter}
+        round = export_checkpoint(run, out, arguments.round, given, local, **forms)
     print(f"Exported round {round} to {arguments.out_dir}")
 
 
@@ -188,7 +189,14 @@ COMMANDS = {
         _CHECKPOINT
         | _folder("out_dir")
         | {
-            "--merge": {"action": "store_true", "help": "With LoRA: whole weights, not an adapter."}
+            "--merge": {
+                "action": "store_true",
+                "help": "With LoRA: whole weights, not an adapter.",
+            },
+            "--adapter": {
+                "action": "store_true",
+                "help": "Without LoRA: the change to the base model, as a PEFT adapter.",
+            },
         },
     ),
 }

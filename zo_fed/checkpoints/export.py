@@ -31,12 +31,24 @@ def finished_replica(run: Path, round: Round, given: Given, local: Local, *, run
 
 
 def export_checkpoint(
-    run: Path, out: Path, round: Round, given: Given, local: Local, *, merge: bool = False
+    run: Path,
+    out: Path,
+    round: Round,
+    given: Given,
+    local: Local,
+    *,
+    merge: bool = False,
+    adapter: bool = False,
 ) -> int:
     """Write a folder that `from_pretrained` loads, whole or not at all. Returns the round."""
+    if merge and adapter:
+        raise InputError("--merge and --adapter do not go together: each is a form of the export")
     with _staging(out.resolve()) as folder:
         replica = finished_replica(run, round, given, local, runs=False)
         dtype = getattr(torch, given.values.get("model_dtype", "float32"))
+        if adapter:
+            with waiting("Factoring the change"):
+                replica.learner.become_adapter()
         try:
             with waiting(f"Writing {out}"):
                 replica.learner.save(folder, dtype, merge)

@@ -106,7 +106,14 @@ def _weights_writer(replica: Replica, ledger: Ledger, through: int) -> Replica |
 def _changed(stored: Values, changes: Values) -> Values:
     """Another task comes with its own prompt, length and objective."""
     if changes.get("dataset", stored["dataset"]) != stored["dataset"]:
-        of_the_task = ("prompt", "answers", "label_column", "max_length", "objective")
+        of_the_task = (
+            "prompt",
+            "answers",
+            "answer_scoring",
+            "label_column",
+            "max_length",
+            "objective",
+        )
         stored = {name: value for name, value in stored.items() if name not in of_the_task}
         stored |= TaskOptions.defaults_for(changes)
     return {**stored, **changes}

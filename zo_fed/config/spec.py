@@ -12,12 +12,12 @@ from zo_fed.config.section import Section, Values, flag
 from zo_fed.errors import InputError
 from zo_fed.master.options import AsyncOptions
 from zo_fed.methods.method import Method
-from zo_fed.methods.options import TrainingOptions
+from zo_fed.methods.options import TrainingOptions, rounds_for_budgets
 from zo_fed.methods.table import DEFAULT_METHOD, METHODS, MethodChoice
 from zo_fed.models.options import ModelOptions
 from zo_fed.stages.options import AggregationOptions, CompressionOptions, PrivacyOptions
 from zo_fed.tasks.options import DataOptions, EvaluationOptions, TaskOptions
-from zo_fed.zo.options import RunOptions
+from zo_fed.zo.options import NO_LIMIT, RunOptions
 
 SHARED_SECTIONS = (
     *(TaskOptions, RunOptions, ModelOptions, DataOptions, EvaluationOptions),
@@ -38,7 +38,7 @@ class Given:
         """The spec of a new run. `separate` is for a master whose clients are started by hand."""
         given, method = dict(self.values), self.values.get("method", DEFAULT_METHOD)
         values = {"data_mode": DataOptions.default_mode(given, separate)} | given
-        values = METHODS[method].defaults_for(given) | values
+        values = METHODS[method].defaults_for(given) | rounds_for_budgets(given) | values
         for section in SHARED_SECTIONS:
             values = section.defaults_for(values) | values
         fields = fields_of(method)
@@ -103,6 +103,10 @@ class Spec(
         spec.new_method().check()
         if spec.dp_epsilon and spec.lr is None:
             raise InputError("--dp-epsilon needs --lr: calibrating would read the data unprotected")
+        if spec.dp_epsilon and spec.iterations == NO_LIMIT:
+            raise InputError(
+                "--dp-epsilon needs --iterations: its noise is set for that many rounds"
+            )
         return spec
 
     def new_method(self) -> Method:

@@ -28,6 +28,10 @@ SUPPORTED = (
 # The products that make keys and values. Every other product of the last block matters only at
 # the positions that the loss reads.
 KEY_VALUE_PRODUCTS = ("k_proj", "v_proj", "c_attn", "qkv_proj", "query_key_value")
+# The last products of a block's attention and of its MLP.
+OUTPUT_PRODUCTS = ("o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "dense_4h_to_h")
+# The architectures that normalise the outputs of those, before adding them to the hidden states.
+NORMALISING_OUTPUTS = ("gemma3_text", "olmo2")
 # Sibling modules of which the second is only ever applied to the output of the first.
 PRODUCT_AND_ACTIVATION = {
     "fc1": "activation_fn",

@@ -64,41 +64,49 @@ class PackedAttention:
 
 
 class ReadAttention:
-    """Attention of the read tokens alone: to their remembered contexts, and to one another."""
+    """Attention of the counted reads alone, each to itself and to its remembered context."""
 
-    def __init__(self, reads: Pack, memory: Memory) -> None:
-        self._pack, self._memory = reads, memory
+    def __init__(self, pack: Pack, memory: Memory) -> None:
+        self._memory, self._counted = memory, pack.counted
+        reads = pack.reads.view_as(pack.targets)
+        positions = pack.positions[reads]
+        self._tokens = pack.contexts.scatter(1, positions, reads)
+        past = torch.arange(self._tokens.shape[1], device=reads.device)
+        self._distance = positions[:, :, None] - past  # [examples, reads, length]
+        # Which counted read stands in each slot of `[examples, reads]`; any, in an empty one.
+        numbers = torch.arange(len(pack.counted), device=reads.device)
+        self._slots = torch.zeros_like(pack.reads).index_copy_(0, pack.counted, numbers)
+        self._pasts: dict[nn.Module, list[Tensor]] = {}
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # copies, key heads, query heads in a group, examples, reads (r, s), context, head width
-        reads, contexts = self._pack.targets.shape, self._pack.contexts
-        query = query.unflatten(1, (key.shape[1], -1)).unflatten(3, reads)
-        key, value = key.unflatten(2, reads), value.unflatten(2, reads)
-        past_key, past_value = (past[:, contexts] for past in self._memory[layer.module])
-        scores = torch.cat(
-            [
-                torch.einsum("chgerw,helw->chgerl", query, past_key),
-                torch.einsum("chgerw,chesw->chgers", query, key),
-            ],
-            dim=-1,
-        )
-        shares = torch.add(self._mask(layer.window), scores, alpha=layer.scale).softmax(-1)
-        of_past, of_reads = shares.split([contexts.shape[1], reads[1]], dim=-1)
-        mixed = torch.einsum("chgers,chesw->cerhgw", of_reads, value)
-        mixed += torch.einsum("chgerl,helw->cerhgw", of_past, past_value)
-        return mixed.flatten(3, 4).flatten(1, 2)
+        """From `[copies, heads, reads, head width]` to `[copies, reads, heads, head width]`."""
+        if len(query) > 1 and not any(x.stride(0) for x in (query, key, value)):  # copies of one
+            return self(layer, query[:1], key[:1], value[:1]).expand(len(query), -1, -1, -1)
+        if layer.module not in self._pasts:  # each as [examples, key heads, length, head width]
+            pair = self._memory.pop(layer.module)
+            self._pasts[layer.module] = [
+                x.transpose(0, 1)[self._tokens].transpose(1, 2).contiguous() for x in pair
+            ]
+        past_keys, past_values = self._pasts[layer.module]
+        (examples, reads, length), heads = self._distance.shape, key.shape[1]
+        copies, width = len(query), query.shape[-1]
 
-    def _mask(self, window: int | None) -> Tensor:
-        """`[examples, reads, context + reads]`"""
-        in_context = self._pack.contexts >= 0
-        past, step = (
-            torch.arange(size, device=in_context.device)
-            for size in (in_context.shape[1], self._pack.targets.shape[1])
-        )
-        own = in_context.sum(1, keepdim=True) + step
-        # An empty slot is put beyond every read, where causality hides it.
-        positions = torch.cat([torch.where(in_context, past, own[:, -1:] + 1), own], dim=1)
-        return _causal(own[:, :, None] - positions[:, None, :], window)
+        # [reads, key heads, query heads in a group, copies, head width]
+        query = query.permute(2, 1, 0, 3).unflatten(1, (heads, -1))
+        key, value = (x.permute(2, 1, 0, 3)[:, :, None] for x in (key, value))
+        own_scores = (query * key).sum(-1) * layer.scale
+
+        by_example = query[self._slots].unflatten(0, (examples, reads)).transpose(1, 2)
+        scores = (by_example.flatten(2, 4) @ past_keys.mT).view(examples, heads, reads, -1, length)
+        mask = _causal(self._distance - 1, layer.window and layer.window - 1)
+        scores = torch.add(mask[:, None, :, None], scores, alpha=layer.scale)
+        own = own_scores[self._slots].view(examples, reads, heads, -1, 1).transpose(1, 2)
+        of_past, of_own = torch.cat([scores, own], -1).softmax(-1).split([length, 1], -1)
+        mixed = (of_past.flatten(2, 3) @ past_values).view(examples, heads, reads, -1, width)
+
+        at = self._counted // reads, slice(None), self._counted % reads
+        mixed, of_own = (x[at].unflatten(2, (-1, copies)) for x in (mixed, of_own))
+        return torch.addcmul(mixed, of_own, value).flatten(1, 2).permute(2, 0, 1, 3)
 
 
 class CachedAttention:
@@ -159,7 +167,7 @@ Attention = PackedAttention | ReadAttention | CachedAttention
 
 
 def _causal(distance: Tensor, window: int | None) -> Tensor:
-    seen = (distance >= 0) & (distance < window) if window else distance >= 0
+    seen = (distance >= 0) & (distance < window) if window is not None else distance >= 0
     return torch.where(seen, 0.0, -torch.inf)
 
 

@@ -1,10 +1,15 @@
 """What passes cost, in memory and in multiply-adds."""
 
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
 
 from transformers import PreTrainedConfig
 
 from zo_fed.engine.micro_batches import Sizes
+from zo_fed.engine.overlay import LayerProbes
+from zo_fed.engine.packing import Pack
 from zo_fed.engine.products import Product
 from zo_fed.engine.weights import Weights
 from zo_fed.tasks.batches import Batch
@@ -17,7 +22,8 @@ class Costs:
         self._config = config
         shapes = [weights.exact[product.weight].shape for product in products]
         self._products = [(p, shape.numel()) for p, shape in zip(products, shapes, strict=True)]
-        self._widest = max(max(shape) for shape in shapes)
+        # Two of the widest activations and several narrow ones, in float32.
+        self._per_token: int = 4 * (2 * max(map(max, shapes)) + 6 * config.hidden_size)
         heads = config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         # Bytes of one token's keys and values.
@@ -26,37 +32,63 @@ class Costs:
         )
         self._largest = max(shape.numel() for shape in shapes)
 
-    def sizes(self, batch: Batch, reads_only: bool, copies_weights: bool) -> Sizes:
+    def sizes(self, batch: Batch, copies_weights: bool) -> Sizes:
         """Bytes at the peak of a pass."""
-        # Two of the widest activations and several narrow ones, in float32.
-        per_token = 4 * (2 * self._widest + 6 * self._config.hidden_size)
-        whole, probed = [], []
-        for example in batch.examples:
-            length, reads = len(example.tokens), len(example.targets)
-            logits, scores = 8 * self._logits(batch) * reads, 12 * self._config.num_attention_heads
-            whole.append(length * (per_token + 4 * length) + logits)
-            probed.append(
-                reads * (per_token + scores * length) + logits if reads_only else whole[-1]
-            )
+        examples = [
+            len(example.tokens) * (self._per_token + 4 * len(example.tokens))
+            + 8 * self._logits(batch) * len(example.targets)
+            for example in batch.examples
+        ]
         tokens = sum(len(example.tokens) for example in batch.examples)
         # A probe's own copy of a weight is made in float32, then rounded.
-        return Sizes(whole, probed, 6 * self._largest * copies_weights, tokens)
+        return Sizes(examples, 6 * self._largest * copies_weights, tokens)
 
-    def passes(self, batch: Batch, probes: int, first_stage: int, reads_only: bool) -> float:
+    def kept_sizes(self, batch: Batch) -> Sizes:
+        """The same for a pass that keeps its keys and values."""
+        sizes, examples = self.sizes(batch, False), batch.examples
+        kept = (self.remembered * len(example.tokens) for example in examples)
+        return replace(sizes, examples=list(map(operator.add, sizes.examples, kept)))
+
+    def probe_size(self, pack: Pack) -> int:
+        """Bytes of one factored probe of a pack's counted reads."""
+        heads: int = self._config.num_attention_heads
+        scores = 12 * heads * pack.contexts.shape[1] * len(pack.reads)
+        return len(pack.counted) * self._per_token + scores
+
+    def passes(self, batch: Batch, probes: int, first_stage: int) -> float:
         """The linear layers' multiply-adds, over those of a plain pass of the mean example."""
-        tokens = sum(len(example.tokens) for example in batch.examples)
         reads = sum(len(example.targets) for example in batch.examples)
-        plain = each_probe = reads * self._logits(batch) * self._config.hidden_size
-        below = 0
-        for product, size in self._products:
-            work = size * (reads if product.reads_only else tokens)
-            plain += work
-            if product.stage < first_stage:
-                below += work
-            else:
-                each_probe += size * reads if reads_only else work
-        trunk = plain if reads_only else below
-        return float((len(batch) or len(batch.examples)) * (trunk + probes * each_probe) / plain)
+        whole = self._work(batch, batch.distinct_tokens, reads)
+        each_probe = self._work(batch, batch.distinct_tokens, reads, first_stage)
+        return (whole + (probes - 1) * each_probe) / self._unit(batch)
+
+    def factored_passes(self, batch: Batch, probes: LayerProbes, reads: int) -> float:
+        """The same for factored probes. Each runs the products after its own layer."""
+        # Transformers defines a block's products in the order in which they run, near enough.
+        names, sizes = [p.weight for p, _ in self._products], [size for _, size in self._products]
+        work = batch.distinct_tokens * sum(sizes) + 2 * reads * self._head(batch)
+        for layer in probes.layers:
+            work += batch.distinct_tokens * layer.inputs.numel()
+            if len(layer.outputs):
+                number = names.index(layer.name)
+                after, stage = sum(sizes[number + 1 :]), self._products[number][0].stage
+                again = sum(size for p, size in self._products if p.stage >= stage) - after
+                work += reads * (len(layer.outputs) * after + again)
+        return float(work / self._unit(batch))
+
+    def _work(self, batch: Batch, tokens: float, reads: float, first_stage: int = 0) -> float:
+        return reads * self._head(batch) + sum(
+            size * (min(reads, tokens) if product.reads_only else tokens)
+            for product, size in self._products
+            if product.stage >= first_stage
+        )
+
+    def _unit(self, batch: Batch) -> float:
+        tokens = fmean(len(example.tokens) for example in batch.examples)
+        return self._work(batch, tokens, fmean(len(example.targets) for example in batch.examples))
+
+    def _head(self, batch: Batch) -> int:
+        return int(self._logits(batch) * self._config.hidden_size)
 
     def _logits(self, batch: Batch) -> int:
         return int(self._config.vocab_size if batch.answers is None else len(batch.answers))

@@ -65,7 +65,7 @@ class Decoder:
             cache.fill(group, packed, memory)
             return _likeliest(logits[0])
 
-        sizes = self.costs.sizes(Batch(examples, None), False, False).whole
+        sizes = self.costs.sizes(Batch(examples, None), False).examples
         groups = fitting(sizes, self.hardware.budget)
         tokens = torch.cat(spread(prefill, groups, self.hardware.workers))
 

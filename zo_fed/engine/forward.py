@@ -17,17 +17,19 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from zo_fed.engine import attention
-from zo_fed.engine.attention import PackedAttention, ReadAttention
+from zo_fed.engine.attention import PackedAttention
 from zo_fed.engine.costs import Costs
 from zo_fed.engine.decoding import OVERFLOW, Decoder, Ending
+from zo_fed.engine.factored import FactoredProber
 from zo_fed.engine.hardware import Hardware, explaining_memory
 from zo_fed.engine.leaves import Leaves, Pass, Trunk
 from zo_fed.engine.micro_batches import split
-from zo_fed.engine.overlay import Overlay, Probes
+from zo_fed.engine.overlay import LayerProbes, Overlay, Probes
 from zo_fed.engine.packing import pack
 from zo_fed.engine.weights import Weights
 from zo_fed.engine.workers import spread
-from zo_fed.tasks.batches import Batch, Example
+from zo_fed.tasks.batches import Answers, Batch, Example
+from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
 _ADVICE = "lower --memory-budget, or use --offload with half precision"
@@ -40,7 +42,7 @@ class Engine:
         self._isolated = isolated
         self._model, self._weights, self._hardware = model, weights, hardware
         self._leaves = Leaves(model, hardware)
-        self._costs = Costs(model.config, self._leaves.products, weights)
+        self._costs = Costs(model.config, list(self._leaves.product_of.values()), weights)
         model.set_attn_implementation(attention.NAME)
         model.config.pad_token_id = None  # or GPT-2 waits for the device, to look for padding
         for module in model.modules():
@@ -75,9 +77,14 @@ class Engine:
 
     def passes(self, batch: Batch, probes: Probes) -> float:
         """What `outcomes` costs, in plain forward passes of one example."""
-        return self._costs.passes(
-            batch, len(probes.keys), self._first_stage(probes), probes.reads_only
-        )
+        return self._costs.passes(batch, len(probes.keys), self._first_stage(probes))
+
+    def factors(self, batch: Batch, probes: LayerProbes, reads: Sequence[int]) -> Factors:
+        """What factored probes measure at these of the batch's reads, with their cost."""
+        prober = FactoredProber(self._logits, self._leaves, self._costs, self._hardware)
+        with explaining_memory(_ADVICE):
+            factors = prober.measure(batch, probes, reads)
+        return replace(factors, passes=self._costs.factored_passes(batch, probes, len(reads)))
 
     def outcomes(self, batch: Batch, probes: Probes | None) -> Array:
         """Losses and likeliest answers, at w or at each probe: `[2, probes, examples]`."""
@@ -97,11 +104,9 @@ class Engine:
     def _together(self, batch: Batch, probes: Probes | None) -> Tensor:
         """The outcomes, in as few passes as memory allows."""
         hardware, workers = self._hardware, self._hardware.workers
-        count, reads_only = (len(probes.keys), probes.reads_only) if probes else (1, False)
+        count = len(probes.keys) if probes else 1
         dense = bool(probes and not probes.space.factored)
-        groups, parts = split(
-            self._costs.sizes(batch, reads_only, dense and hardware.batched), count, hardware
-        )
+        groups, parts = split(self._costs.sizes(batch, dense and hardware.batched), count, hardware)
 
         @torch.inference_mode()
         def prepare(group: slice) -> Pass:
@@ -124,7 +129,7 @@ class Engine:
         return torch.cat(columns, dim=2)
 
     def _shared_part(
-        self, examples: Sequence[Example], answers: Sequence[int] | None, probes: Probes | None
+        self, examples: Sequence[Example], answers: Answers | None, probes: Probes | None
     ) -> Pass:
         """Do the work that all probes share. Returns the pass that finishes it, without probes."""
         packed = pack(examples, answers, self._hardware.device, self._hardware.compile)
@@ -133,24 +138,15 @@ class Engine:
         if probes is None:
             return whole
         whole = replace(whole, overlay=probes.start(self._weights))
-        first = self._first_stage(probes)
-        if not (first or probes.reads_only):
+        if not (first := self._first_stage(probes)):
             return whole
-
-        trunk = Trunk()
-        whole = replace(whole, first_stage=first, trunk=trunk)
-        rest = replace(whole, blocks=range(first, depth))
-        if not probes.reads_only:
-            self._logits(replace(whole, blocks=range(first)))
-            return rest
-        self._logits(replace(whole, attention=PackedAttention(packed, trunk.memory)))
-        if trunk.hidden is not None:
-            trunk.hidden = trunk.hidden[:, packed.reads]
-        reads = packed.of_reads()
-        return replace(rest, pack=reads, attention=ReadAttention(reads, trunk.memory))
+        whole = replace(whole, first_stage=first, trunk=Trunk())
+        self._logits(replace(whole, blocks=range(first)))
+        return replace(whole, blocks=range(first, depth))
 
     def _forward(self, current: Pass) -> Tensor:
-        logits, packed = self._logits(current), current.pack
+        packed = current.pack
+        logits = packed.of_answers(self._logits(current))
         targets = packed.targets.flatten()[packed.counted].expand(current.copies, -1)
         at_reads = -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
         # Over the whole vocabulary, nothing asks for the likeliest.
@@ -160,7 +156,7 @@ class Engine:
         return padded.view(2, -1, *packed.targets.shape).sum(-1) / (packed.targets >= 0).sum(-1)
 
     def _logits(self, current: Pass) -> Tensor:
-        """`[copies, reads that count, answers]`"""
+        """`[copies, reads that count, tokens that are read]`"""
         self._leaves.cursor.current, packed = current, current.pack
         logits: Tensor = self._model(
             input_ids=packed.tokens.expand(current.copies_at(0), -1),

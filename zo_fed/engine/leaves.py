@@ -6,7 +6,7 @@ of the batch for each probe. Blocks below the first that a probe reaches run onc
 
 import re
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from zo_fed.engine import architectures
-from zo_fed.engine.attention import Attention, Memory
+from zo_fed.engine.attention import Attention
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.kernels import ACTIVATIONS, IDENTITY, Activation
 from zo_fed.engine.overlay import Overlay
 from zo_fed.engine.packing import Pack
 from zo_fed.engine.products import Product, multiply
+from zo_fed.engine.taps import Nudge, Recording
 
 
 @dataclass
@@ -29,7 +30,6 @@ class Trunk:
     """What all probes of a batch share, from one pass without them."""
 
     hidden: Tensor | None = None  # as it enters the first stage that they reach
-    memory: Memory = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Pass:
     copies: int = 1
     first_stage: int = 0  # from which the copies differ
     trunk: Trunk | None = None  # which this pass fills, if it is empty
+    recording: Recording | None = None  # which this pass fills
+    nudge: Nudge | None = None  # with which it gives no logits
 
     def copies_at(self, stage: int) -> int:
         return self.copies if stage >= self.first_stage else 1
@@ -57,9 +59,10 @@ class Leaves:
 
     def __init__(self, model: PreTrainedModel, hardware: Hardware) -> None:
         self.cursor = Cursor()
-        self.products: list[Product] = []
+        self.product_of: dict[str, Product] = {}  # by the name of its weight
         self.stage_of: dict[str, int] = {}  # the first stage that reads each parameter
         self._hardware = hardware
+        self.config = model.config
 
         blocks, stages = architectures.blocks_of(model), architectures.stages_of(model)
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -74,7 +77,7 @@ class Leaves:
             for name in own.values():
                 self.stage_of[name] = min(stage, self.stage_of.get(name, stage))
             if module is model.get_output_embeddings():
-                module.forward = partial(self._head, own["weight"])
+                self.head, module.forward = own["weight"], self._head
             elif isinstance(module, nn.Embedding):
                 _replace_lookup(module, partial(self._lookup, own["weight"], stage))
             elif isinstance(module, nn.Linear | Conv1D):
@@ -86,8 +89,10 @@ class Leaves:
                     stage=stage,
                     reads_only=role == "project_out"
                     or (module in last_block and role not in architectures.KEY_VALUE_PRODUCTS),
+                    joins_stream=role in architectures.OUTPUT_PRODUCTS
+                    and model.config.model_type not in architectures.NORMALISING_OUTPUTS,
                 )
-                self.products.append(product)
+                self.product_of[product.weight] = product
                 module.forward = partial(self._linear, product)  # type: ignore[method-assign]
             else:
                 module.forward = partial(self._pointwise, module, module.forward, own, stage)
@@ -98,7 +103,9 @@ class Leaves:
     def _block(self, stage: int, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         current = self.cursor.current
         if stage in current.blocks:
-            hidden = forward(hidden, *args, **kwargs)
+            before, hidden = hidden, forward(hidden, *args, **kwargs)
+            if current.recording:
+                current.recording.see_block(stage, before, hidden)
         if stage + 1 != current.first_stage or current.trunk is None:
             return hidden
         if current.trunk.hidden is None:
@@ -114,22 +121,42 @@ class Leaves:
         current = self.cursor.current
         by_copy = x.reshape(current.copies_at(product.stage), -1, x.shape[-1])
         reads = current.pack.reads
-        if product.reads_only and len(reads) < by_copy.shape[1]:
+        if current.nudge and not current.nudge.applied and product.stage >= current.first_stage:
+            y = self._up_to_nudge(product, by_copy, current.nudge)
+        elif current.recording:
+            y = multiply(product, by_copy, current.overlay, self._hardware)
+            current.recording.see_layer(product.weight, x, y)
+        elif product.reads_only and len(reads) < by_copy.shape[1]:
             read = multiply(
                 product, by_copy.index_select(1, reads), current.overlay, self._hardware
             )
             y = read.new_zeros(*by_copy.shape[:2], read.shape[-1]).index_copy_(1, reads, read)
         else:
             y = multiply(product, by_copy, current.overlay, self._hardware)
-        return y.view(*x.shape[:-1], -1)
+        return y.reshape(*x.shape[:-1], -1)
 
-    def _head(self, name: str, x: Tensor) -> Tensor:
+    def _up_to_nudge(self, product: Product, x: Tensor, nudge: Nudge) -> Tensor:
+        overlay = self.cursor.current.overlay
+        if product.weight != nudge.name:
+            return multiply(product, x[:1], overlay, self._hardware).expand(len(x), -1, -1)
+        nudge.applied = True
+        y = multiply(replace(product, activation=IDENTITY), x[:1], overlay, self._hardware)
+        return product.activation.apply(
+            torch.addcmul(y, nudge.vectors[:, None], nudge.lengths[:, None])
+        )
+
+    def _head(self, x: Tensor) -> Tensor:
         """Only the logits that the loss reads, in float32."""
         current = self.cursor.current
+        if current.nudge:
+            current.nudge.last_hidden = x
+            return x[..., :0]
+        if current.recording:
+            current.recording.last_hidden = x
         if current.pack.answers is None:
             exact = Hardware(self._hardware.device, batched=False)
-            return multiply(Product(name), x, current.overlay, exact)
-        return x @ current.overlay.copies(name, current.pack.answers).mT
+            return multiply(Product(self.head), x, current.overlay, exact)
+        return x @ current.overlay.copies(self.head, current.pack.answers).mT
 
     def _pointwise(
         self, module: nn.Module, forward: Any, names: dict[str, str], stage: int, x: Tensor

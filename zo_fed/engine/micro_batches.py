@@ -14,8 +14,7 @@ _FEWEST_TOKENS = 96
 class Sizes:
     """The bytes that a batch takes in a pass."""
 
-    whole: Sequence[int]  # each example, through the whole model once
-    probed: Sequence[int]  # each example, for each probe
+    examples: Sequence[int]  # each example, for each probe
     per_probe: int  # each probe, whatever the examples
     tokens: int
 
@@ -23,17 +22,14 @@ class Sizes:
 def split(sizes: Sizes, probes: int, hardware: Hardware) -> tuple[list[slice], list[slice]]:
     """Groups of examples and parts of the probes; each pair of them is one pass."""
     workers = hardware.workers
-    groups = fitting(sizes.whole, hardware.budget)
-    # The workers divide the examples if the probes share a trunk, which is then divided too.
-    shared = sizes.probed != sizes.whole
+    groups = fitting(sizes.examples, hardware.budget)
     while True:
-        largest = max(sum(sizes.probed[group]) for group in groups) + sizes.per_probe
+        largest = max(sum(sizes.examples[group]) for group in groups) + sizes.per_probe
         fewest_parts = -(-probes // max(1, hardware.budget // largest))
-        if len(groups) >= workers or not shared:
-            for parts in range(fewest_parts, min(probes, fewest_parts + workers) + 1):
-                if _balanced(len(groups) * parts, workers):
-                    return groups, _even([1] * probes, parts)
-        finer = _even(sizes.whole, len(groups) + 1)
+        for parts in range(fewest_parts, min(probes, fewest_parts + workers) + 1):
+            if _balanced(len(groups) * parts, workers):
+                return groups, _even([1] * probes, parts)
+        finer = _even(sizes.examples, len(groups) + 1)
         if len(finer) <= len(groups) or sizes.tokens < _FEWEST_TOKENS * len(finer):
             return groups, _even([1] * probes, min(probes, max(fewest_parts, workers)))
         groups = finer

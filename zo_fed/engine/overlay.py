@@ -1,5 +1,6 @@
 """The weights as one pass sees them: moved by local steps, then probed. Nothing is written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -53,8 +54,6 @@ class Probes:
     keys: DirectionKeys
     lengths: Array
     moved: Combination | None = None
-    # The tokens that the loss does not read stay at w + `moved`.
-    reads_only: bool = False
     # In place of the replica's own w.
     scratch: Weights | None = None
 
@@ -68,3 +67,23 @@ class Probes:
     def onto(self, start: Overlay, part: slice) -> Overlay:
         """At some of the points, from that start."""
         return replace(start, probes=self.space.terms(self.keys[part], self.lengths[part]))
+
+
+@dataclass(frozen=True, eq=False)
+class LayerVectors:
+    """A grid's vectors, in the linear layer whose weight has this name."""
+
+    name: str
+    outputs: Tensor  # [rows, out]; with no rows, only the layer's inputs are measured
+    inputs: Tensor  # [columns, in]
+
+
+@dataclass(frozen=True)
+class LayerProbes:
+    """Each adds an output vector to its layer's output, scaled to `mu` of the activations' size."""
+
+    weights: Weights
+    layers: Sequence[LayerVectors]
+    mu: float
+    # Seeds the choice of tokens, where there are too many to probe.
+    address: tuple[int | str, ...] = ()

@@ -12,7 +12,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from zo_fed.tasks.batches import Example
+from zo_fed.tasks.batches import Answers, Example, pooling_of
 
 # Attention kernels are much faster on whole vectors: 32 columns take 60% of the time of 31.
 _LANE_MULTIPLE = 16
@@ -31,17 +31,26 @@ class Pack:
     targets: Tensor  # [examples, reads]; -1 where an example has fewer reads
     counted: Tensor  # which of `reads` have a target
     answers: Tensor | None  # the tokens whose logits it reads; None for all
+    pooling: Tensor | None  # [answers, those tokens], if an answer's logit is a mean of several
     contexts: Tensor  # [examples, length]: the tokens before an example's first read, then -1
 
+    def of_answers(self, logits: Tensor) -> Tensor:
+        """From the logits of the answers' tokens to those of the answers."""
+        return logits if self.pooling is None else logits @ self.pooling.T
+
     def of_reads(self) -> "Pack":
-        """The tokens that the loss reads, example by example, as if they were all."""
-        tokens, positions = self.tokens[self.reads], self.positions[self.reads]
-        reads = torch.arange(len(tokens), device=tokens.device)
-        return replace(self, tokens=tokens, positions=positions, reads=reads)
+        """The counted reads, as if they were all the tokens."""
+        at, all = (
+            self.reads[self.counted],
+            torch.arange(len(self.counted), device=self.reads.device),
+        )
+        return replace(
+            self, tokens=self.tokens[at], positions=self.positions[at], reads=all, counted=all
+        )
 
 
 def pack(
-    examples: Sequence[Example], answers: Sequence[int] | None, device: torch.device, bucketed: bool
+    examples: Sequence[Example], answers: Answers | None, device: torch.device, bucketed: bool
 ) -> Pack:
     length = _round_up(max(len(example.tokens) for example in examples), _LANE_MULTIPLE)
     starts, lane_count = _fill_lanes([len(example.tokens) for example in examples], length)
@@ -72,6 +81,7 @@ def pack(
         return torch.tensor(values).to(device, non_blocking=True)
 
     tokens, positions, slots = map(tensor, zip(*rows, strict=True))
+    answer_tokens, pooling = pooling_of(answers) if answers else (None, None)
     return Pack(
         tokens,
         positions,
@@ -81,7 +91,8 @@ def pack(
         tensor(reads).flatten(),
         tensor(targets),
         tensor([at for at, target in enumerate(chain(*targets)) if target >= 0]),
-        None if answers is None else tensor(answers),
+        None if answer_tokens is None else tensor(answer_tokens),
+        None if pooling is None else tensor(pooling),
         tensor(contexts),
     )
 

@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from zo_fed.engine.options import started_in_process_group
 from zo_fed.errors import RunError
@@ -61,12 +62,20 @@ class ProcessGroup:
         """`losses_of(batch)`, as `[probes, examples]`, with each process running some examples."""
         if self.size == 1:
             return losses_of(batch)
+        losses = np.concatenate(self.of_parts(losses_of, batch), axis=1)
+        return losses[:, np.argsort(np.concatenate(self._parts(batch)))]
+
+    def of_parts(self, measure: Callable[[Any], Value], batch: Batch | Pairs) -> list[Value]:
+        """What each process measures of its part of the batch, unless that is empty."""
+        if self.size == 1:
+            return [measure(batch)]
+        own = self._parts(batch)[self.index].tolist()
+        found = self.gathered(measure(batch.select(own)) if own else None)
+        return [part for part in found if part is not None]
+
+    def _parts(self, batch: Batch | Pairs) -> list[NDArray[np.intp]]:
         by_size = np.argsort(batch.sizes, kind="stable")
-        parts = [by_size[index :: self.size] for index in range(self.size)]
-        own = parts[self.index].tolist()
-        found = self.gathered(losses_of(batch.select(own)) if own else None)
-        losses = np.concatenate([part for part in found if part is not None], axis=1)
-        return losses[:, np.argsort(np.concatenate(parts))]
+        return [by_size[index :: self.size] for index in range(self.size)]
 
 
 @contextmanager

@@ -18,6 +18,7 @@ class Product:
     activation: Activation = IDENTITY
     stage: int = 0
     reads_only: bool = False  # matters only at the tokens that the loss reads
+    joins_stream: bool = False  # its output is added to the block's hidden states as it is
 
     def oriented(self, weight: Tensor) -> Tensor:
         """As `[..., out, in]`."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.kernels import linear
 from zo_fed.engine.workers import spread
-from zo_fed.zo.directions import DirectionSpace, DrawnTerms, as_matrix
+from zo_fed.zo.directions import DirectionSpace, DrawnTerms, Summable, as_matrix
 from zo_fed.zo.terms import Array, DirectionKeys, Rule
 from zo_fed.zo.update import Combination, Trajectory
 
@@ -116,7 +116,7 @@ class Weights:
         self._write_each(write, space.names)
 
     def combine(
-        self, name: str, combination: Combination, terms: DrawnTerms
+        self, name: str, combination: Combination, terms: Summable
     ) -> Iterator[tuple[slice, Tensor]]:
         """One tensor of a combination whose directions are `terms`, as (rows, `[rows, width]`)."""
         for rows, values in terms.sums(name, linear):
@@ -137,7 +137,7 @@ class Weights:
 
     def _terms(
         self, space: DirectionSpace, keys: DirectionKeys, coefficients: Array
-    ) -> Callable[[str], DrawnTerms]:
+    ) -> Callable[[str], Summable]:
         """Entries are applied to each tensor where it lies."""
         devices = {name: self.exact[name].device for name in space.names}
         return space.terms_by_tensor(keys, coefficients, devices)

@@ -21,11 +21,11 @@ class EvaluationSchedule:
         self, folder: RunFolder, roster: Roster, drift: DriftCheck, progress: Progress
     ) -> None:
         self._folder, self._roster, self._drift, self._progress = folder, roster, drift, progress
-        self._spec, self._ledger = folder.spec, folder.ledger
+        self._ledger = folder.ledger
         # The last checkpoint dealt with. A folder without entries starts afresh.
         self._done = self._ledger.last_scored() if self._ledger.rounds else -1
         # Of the last round, once it is known. It may not be finite.
-        self.final_loss = (self._ledger.score_line(self._spec.iterations) or {}).get("loss")
+        self.final_loss = (self._ledger.score_line(folder.spec.iterations) or {}).get("loss")
         self._news, self._idle = asyncio.Event(), asyncio.Event()
 
     @property
@@ -52,7 +52,7 @@ class EvaluationSchedule:
         await self._idle.wait()
 
     def _next(self) -> float:
-        every, last = self._spec.eval_iterations, self._spec.iterations
+        every, last = self._folder.spec.eval_iterations, self._folder.spec.iterations
         if not every or self._done >= last:
             return math.inf
         return min((self._done // every + 1) * every, last)
@@ -72,7 +72,7 @@ class EvaluationSchedule:
 
     def _record(self, round: int, score: Score) -> None:
         finite = math.isfinite(score.loss + sum(score.metrics.values()))
-        if round == self._spec.iterations:
+        if round == self._folder.spec.iterations:
             self.final_loss = score.loss if finite else math.nan
         if not finite:
             log.warning("Refused the score of round %d: it is not finite", round)

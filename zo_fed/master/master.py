@@ -9,6 +9,7 @@ import numpy as np
 
 from zo_fed.errors import Diverged, InputError, RunError, StorageError
 from zo_fed.master.admission import Admission
+from zo_fed.master.budgets import Budgets
 from zo_fed.master.collector import Answer, Collector, TooFewAnswers
 from zo_fed.master.combining import combine
 from zo_fed.master.data_stats import ClientDataStats
@@ -41,6 +42,8 @@ class Master:
     ) -> None:
         self.folder, self.progress = folder, progress
         self._lockstep, self._verifies = lockstep, verifies
+        self.budgets = Budgets(folder.spec, folder.ledger)
+        self._end_if_budget_is_spent()
         spec, ledger = folder.spec, folder.ledger
         self._spec, self._ledger, self._local = spec, ledger, folder.local
         self._method, self._state = spec.new_method(), ledger.state() if ledger.rounds else {}
@@ -82,9 +85,9 @@ class Master:
             await self.roster.until(lambda: shown <= self.inbox.admission.admitted)
         if self.has_rounds_left:
             await self._gather()
-        for round in range(self._ledger.rounds + 1, self._spec.iterations + 1):
+        while self._ledger.rounds < self.folder.spec.iterations:
             await self._let_evaluation_go_first()
-            await self._train_round(round)
+            await self._train_round(self._ledger.rounds + 1)
         if (self._ledger.fact("ending") or {}).get("round") != self._ledger.rounds:
             await self._let_evaluation_go_first()
             absent = self.roster.absent_for(self._local.join_wait, self.roster.has_clients)
@@ -96,7 +99,7 @@ class Master:
 
     async def _train_round(self, round: int) -> None:
         self._meter.start_round()
-        lr = await self._learning_rate() * self._spec.rate_share(round)
+        lr = await self._learning_rate() * self._spec.rate_share(round, self.budgets.spent)
         outcome: Entry | Plan = self._method.plan(round, lr, self._state)
         phases = []
         while isinstance(outcome, Plan):
@@ -109,10 +112,16 @@ class Master:
             line["calibrated"] = True
         self._data_stats.write()
         self.folder.add_round(outcome, line, self._state)
+        self.budgets.count(line)
+        self._end_if_budget_is_spent()
         self.roster.announce()
         self._evaluation.announce()
-        self.progress.trained(line)
+        self.progress.trained(line, self.budgets.last_round)
         self._watch.see(self._typical([answer.measurement.loss for answer in phases[0]]))
+
+    def _end_if_budget_is_spent(self) -> None:
+        if self.budgets.last_round == self.folder.ledger.rounds < self.folder.spec.iterations:
+            self.folder.end_after(self.folder.ledger.rounds)
 
     async def _gather(self) -> None:
         """Begin with every client, so that the order in which they start changes nothing.
@@ -150,7 +159,7 @@ class Master:
         except TooFewAnswers as few:
             spent = [m.client_id for m in few.unusable if m.outcome == Measurement.BUDGET_SPENT]
             if not (few.usable or spent):
-                when = f"in round {round}" if round <= self._spec.iterations else "at the end"
+                when = f"in round {round}" if round <= self.folder.spec.iterations else "at the end"
                 raise self._watch.error(f"every client's loss {when} is not finite") from None
             failed = self.roster.name(spent or [m.client_id for m in few.unusable])
             cause = "has no privacy budget left" if spent else "sent a reply that is not finite"

@@ -11,7 +11,7 @@ _LATEST_ROUNDS = 20
 def live_status(master: Master) -> RunStatus:
     status = stored_status(master.folder.ledger)
     spec = master.folder.spec
-    status.iterations, status.clients = spec.iterations, spec.num_clients
+    status.iterations, status.clients = master.budgets.last_round, spec.num_clients
     status.evaluated, status.waiting = bool(spec.eval_iterations), master.progress.awaited
     for id, peer in sorted(master.roster.connected.items()):
         status.participants.add(client_id=id, state=_state(peer, status.round), round=peer.round)

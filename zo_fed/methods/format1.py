@@ -1,11 +1,13 @@
-"""What the entries of ledger format 1 left unsaid, and took from the method's name."""
+"""What the methods' part is in opening a run of ledger format 1."""
 
 from zo_fed.config.section import Values
+from zo_fed.methods.fast import Fast
+from zo_fed.methods.rge import Rge
 from zo_fed.zo.terms import Family, Rule
 
 
 def family_and_rule(spec: Values) -> tuple[Family, Rule]:
-    """This describes stored runs, so it stays as it is when a method changes."""
+    """Its entries left these unsaid. This describes them, so it stays when a method changes."""
     method, decay = spec["method"], spec["weight_decay"]
     if method in ("fedavg", "fedadam", "fedadagrad", "fedyogi"):
         return Family(), Rule("weights")
@@ -16,3 +18,11 @@ def family_and_rule(spec: Values) -> tuple[Family, Rule]:
         return family, Rule("adam", 0.0, decay, spec["beta1"], spec["beta2"])
     smoothing = spec["hessian_smooth"] if method == "hiso" else None
     return family, Rule("sgd", spec["momentum"], decay, preconditioning=smoothing)
+
+
+def resumed_options(spec: Values, last: Family) -> Values:
+    """A run of `fast` in whole matrices goes on with factored probes, and with their defaults."""
+    if spec["method"] != "fast" or last.tensors != "upper-matrices":
+        return spec
+    kept = {name: spec[name] for name in spec if name not in Rge.Options.model_fields}
+    return kept | Fast.defaults_for(kept) | {n: spec[n] for n in ("iterations", "train_batch_size")}

@@ -4,29 +4,42 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from zo_fed.config.section import Clash, Section, option
+from zo_fed.config.section import Clash, Section, Values, option
 from zo_fed.errors import InputError
 from zo_fed.zo.estimators import DEFAULT_ESTIMATOR
-from zo_fed.zo.options import RunOptions
+from zo_fed.zo.options import NO_LIMIT, RunOptions
 from zo_fed.zo.tables import PERTURBATIONS
 
 _ADAM = ["--optimizer=adam"]
+BUDGETS = ("time_budget", "pass_budget")
+
+
+def rounds_for_budgets(given: Values) -> dict[str, int]:
+    """The default of --iterations that a given budget brings."""
+    return {"iterations": NO_LIMIT} if any(given.get(name) for name in BUDGETS) else {}
 
 
 class TrainingOptions(RunOptions):
-    """The learning rate"""
+    """The learning rate and budgets"""
 
     lr: float | None = option(None, "Learning rate. Default: calibrated before round 1.", ge=0)
     lr_schedule: Literal["constant", "linear", "cosine"] = option(
         "constant", "How the rate falls after the warm-up (for images, linear by default)."
     )
     warmup_iterations: int = option(0, "Rounds in which the rate rises evenly.", ge=0)
+    time_budget: float | None = option(
+        None, "Seconds of training, without loading and evaluation, that the run may take.", gt=0
+    )
+    pass_budget: int | None = option(
+        None, "Forward passes, over all clients, that training may take.", ge=1
+    )
 
-    def rate_share(self, round: int) -> float:
-        """The share of the learning rate that a round uses."""
+    def rate_share(self, round: int, spent: float = 0) -> float:
+        """The share of the learning rate for a round, with that share of a budget spent."""
         if round <= self.warmup_iterations:
             return round / self.warmup_iterations
         passed = (round - 1 - self.warmup_iterations) / (self.iterations - self.warmup_iterations)
+        passed = max(passed, spent)
         shares = {"linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}
         return shares.get(self.lr_schedule, 1.0)
 

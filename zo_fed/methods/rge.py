@@ -10,6 +10,7 @@ from zo_fed.methods import calibration
 from zo_fed.methods.method import Method, Plan, Report, State, Update
 from zo_fed.methods.options import OptimizerOptions, ProbeOptions
 from zo_fed.tasks.options import IMAGE_TASKS
+from zo_fed.zo.options import NO_LIMIT
 from zo_fed.zo.terms import Array, Directions, Rule, Terms
 
 if TYPE_CHECKING:
@@ -78,4 +79,6 @@ class Rge(Method):
         first, last = self.options.num_pert, self.options.final_num_pert
         if last and first > last:
             raise InputError(f"--num-pert={first} is more than --final-num-pert={last}")
+        if last and self.run.iterations == NO_LIMIT:
+            raise InputError("--final-num-pert needs --iterations, to know the last round")
         super().check()

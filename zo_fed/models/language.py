@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from zo_fed.engine.architectures import longest_prompt
+from zo_fed.engine.architectures import blocks_of, longest_prompt
 from zo_fed.engine.decoding import Ending
 from zo_fed.engine.forward import Engine
-from zo_fed.engine.hardware import Hardware
-from zo_fed.engine.overlay import Probes
+from zo_fed.engine.hardware import CPU, Hardware
+from zo_fed.engine.overlay import LayerProbes, Probes
 from zo_fed.engine.weights import Weights
 from zo_fed.errors import InputError
 from zo_fed.models import lora, trainable
+from zo_fed.models.adapter import as_adapter
 from zo_fed.models.loading import load_model, load_tokenizer
 from zo_fed.models.options import ModelOptions
 from zo_fed.models.pins import pins, short_digest
@@ -26,8 +27,9 @@ from zo_fed.objectives.choice import Choice
 from zo_fed.objectives.likelihood import Likelihood
 from zo_fed.objectives.objective import Objective
 from zo_fed.objectives.reward import Metric, UserReward
-from zo_fed.tasks.batches import Batch, Question
+from zo_fed.tasks.batches import Batch, Question, pooling_of
 from zo_fed.tasks.task import TextTask
+from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
 
@@ -64,11 +66,15 @@ class LanguageLearner:
         self.headline = self._objective.headline
 
     def trainable(self, default: str = "") -> dict[str, Tensor]:
-        if default == "upper-matrices" and self._options.trainable is None:
-            return trainable.upper_matrices(self.model)
-        return trainable.matching(
-            self.model, self._options.trainable, lora.is_adapter if self._adapted else None
-        )
+        patterns, model = self._options.trainable, self.model
+        if patterns is None and default == "upper-matrices":
+            return trainable.upper_matrices(model)
+        if patterns is None and default == "upper-outputs":
+            return trainable.upper_outputs(model)
+        chosen = trainable.matching(model, patterns, lora.is_adapter if self._adapted else None)
+        if default == "upper-outputs":
+            return trainable.linear_weights(chosen, blocks_of(model))
+        return chosen
 
     @cached_property
     def engine(self) -> Engine:
@@ -81,6 +87,9 @@ class LanguageLearner:
 
     def passes(self, batch: Batch, probes: Probes) -> float:
         return self.engine.passes(batch, probes)
+
+    def factors(self, batch: Batch, probes: LayerProbes) -> Factors:
+        return self._objective.factors(batch, probes)
 
     def score(self, batches: Iterable[Batch]) -> tuple[Array, dict[str, float]]:
         """Each question's loss at w, and the task's metrics."""
@@ -111,9 +120,20 @@ class LanguageLearner:
             logits_to_keep=targets.shape[1],
             use_cache=False,
         ).logits
-        logits = logits[..., list(batch.answers)] if batch.answers else logits
+        if batch.answers:
+            answers, pooling = pooling_of(batch.answers)
+            logits = logits[..., answers]
+            logits = logits if pooling is None else logits @ logits.new_tensor(pooling).T
         losses = cross_entropy(logits.mT, targets, ignore_index=-1, reduction="none").sum(1)
         return self._objective.differentiable(batch, losses / (targets >= 0).sum(1))
+
+    def become_adapter(self) -> None:
+        """For `finished`: put the base model back, with an adapter that makes up the difference."""
+        if self._base_had_adapter:
+            raise InputError("--adapter: it would replace the one that the base model already has")
+        if not self._adapted:
+            self.model = load_model(self._options.large_model, CPU, None)
+            self._adapted = as_adapter(self.model, self.weights.exact)
 
     def finished(self, dtype: torch.dtype, merge: bool) -> Any:
         """The model for use outside: a PEFT model if it has an adapter, unless that is merged."""
@@ -138,6 +158,10 @@ class LanguageLearner:
         self._check_tokens(batch)
         return self.engine.outcomes(batch, probes)
 
+    def factors_at(self, batch: Batch, probes: LayerProbes, reads: Sequence[int]) -> Factors:
+        self._check_tokens(batch)
+        return self.engine.factors(batch, probes, reads)
+
     def generate(self, batch: Batch, probes: Probes | None) -> list[list[str]]:
         """Greedy continuations, `[probes, questions]`."""
         self._check_tokens(batch)
@@ -153,7 +177,8 @@ class LanguageLearner:
     def _check_tokens(self, batch: Batch) -> None:
         """A tokenizer may have tokens that its model lacks, which is harmless until one is used."""
         used = [max(example.tokens + example.targets) for example in batch.examples]
-        token, size = max([*used, *(batch.answers or ())]), self.model.config.vocab_size
+        used += pooling_of(batch.answers)[0] if batch.answers else []
+        token, size = max(used), self.model.config.vocab_size
         if token >= size:
             raise InputError(
                 f"--large-model: the data, prompt or chat template uses the token "

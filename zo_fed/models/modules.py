@@ -21,15 +21,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import default_collate
 
 from zo_fed.engine.hardware import Hardware, explaining_memory
-from zo_fed.engine.overlay import Overlay, Probes
+from zo_fed.engine.overlay import LayerProbes, Overlay, Probes
 from zo_fed.engine.weights import Weights
 from zo_fed.engine.workers import spread
 from zo_fed.errors import InputError
 from zo_fed.models import trainable
+from zo_fed.models.module_factors import ModuleProber
 from zo_fed.models.options import ModelOptions
 from zo_fed.models.pins import pins
 from zo_fed.tasks.batches import Pairs
 from zo_fed.tasks.task import ModuleTask
+from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
 Parameters = dict[str, Tensor]
@@ -57,7 +59,10 @@ class ModuleLearner:
 
     def trainable(self, default: str = "") -> dict[str, Tensor]:
         free = {name for name, tensor in self.model.named_parameters() if tensor.requires_grad}
-        return trainable.matching(self.model, self._options.trainable, free.__contains__)
+        chosen = trainable.matching(self.model, self._options.trainable, free.__contains__)
+        if default == "upper-outputs":
+            return trainable.linear_weights(chosen, [self.model])
+        return chosen
 
     def losses(self, batch: Pairs, probes: Probes) -> Array:
         """Each example's loss at each probe: `[probes, examples]`."""
@@ -82,6 +87,14 @@ class ModuleLearner:
     def passes(self, batch: Pairs, probes: Probes) -> float:
         return len(batch) * len(probes.keys)
 
+    def factors(self, batch: Pairs, probes: LayerProbes) -> Factors:
+        [parameters] = _unstacked(self._parameters(Overlay(probes.weights), 1))
+        losses = partial(self._objective, parameters, *self._collate(batch))
+        with explaining_memory("lower --train-batch-size"):
+            return ModuleProber(self._shell, losses, len(batch)).measure(
+                probes, self._hardware.workers
+            )
+
     @torch.no_grad()
     def score(self, batches: Iterable[Pairs]) -> tuple[Array, dict[str, float]]:
         """Each example's loss at w, and the accuracy if the model is a classifier."""
@@ -100,6 +113,9 @@ class ModuleLearner:
         inputs, targets = self._collate(batch)
         args, kwargs = _arguments(inputs)
         return self._task.loss(model(*args, **kwargs), targets).mean()
+
+    def become_adapter(self) -> None:
+        raise InputError(f"--adapter is for language models, and {self._options.dataset} has none")
 
     def finished(self, dtype: torch.dtype, merge: bool) -> nn.Module:
         return self.model.to(dtype)

@@ -1,12 +1,13 @@
 """Which tensors are trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from zo_fed.engine.architectures import KEY_VALUE_PRODUCTS, blocks_of
+from zo_fed.engine.architectures import KEY_VALUE_PRODUCTS, OUTPUT_PRODUCTS, blocks_of
 from zo_fed.errors import InputError
 
 
@@ -46,3 +47,28 @@ def upper_matrices(model: PreTrainedModel) -> dict[str, Tensor]:
         for name, tensor in model.named_parameters()
         if tensor in upper and tensor.dim() > 1 and name.split(".")[-2] not in KEY_VALUE_PRODUCTS
     }
+
+
+def upper_outputs(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Of those, the last matrix of each attention and of each MLP."""
+    matrices = upper_matrices(model).items()
+    return {name: tensor for name, tensor in matrices if name.split(".")[-2] in OUTPUT_PRODUCTS}
+
+
+def linear_weights(tensors: dict[str, Tensor], within: Iterable[nn.Module]) -> dict[str, Tensor]:
+    """Those of the tensors that are the matrices of linear layers in these modules."""
+    layers = [each for module in within for each in module.modules()]
+    weights = {layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)}
+    # PyTorch's attention uses this one's weight without calling it, so it cannot be probed.
+    weights -= {each.out_proj.weight for each in layers if isinstance(each, nn.MultiheadAttention)}
+    if not (chosen := {name: tensor for name, tensor in tensors.items() if tensor in weights}):
+        raise InputError(
+            "this method trains the matrices of linear layers (in a language model, those of its "
+            "blocks), and the model or --trainable leaves it none"
+        )
+    return chosen
+
+
+def transposed(model: nn.Module) -> set[str]:
+    """The names of the matrices that are stored as `[in, out]`."""
+    return {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)}

@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from zo_fed.engine.overlay import Probes
+from zo_fed.engine.overlay import LayerProbes, Probes
 from zo_fed.tasks.batches import Batch, Question
+from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
 # A label's number, or a text, for each probe and question.
@@ -19,6 +20,9 @@ class LanguageModel(Protocol):
     def outcomes(self, batch: Batch, probes: Probes | None) -> Array:
         """Each example's mean cross-entropy and likeliest answer: `[2, probes, examples]`."""
 
+    def factors_at(self, batch: Batch, probes: LayerProbes, reads: Sequence[int]) -> Factors:
+        """What factored probes measure at these of the batch's targets, each by itself."""
+
     def generate(self, batch: Batch, probes: Probes | None) -> list[list[str]]:
         """Greedy continuations: `[probes, examples]`."""
 
@@ -28,6 +32,9 @@ class Objective(Protocol):
 
     def losses(self, batch: Batch, probes: Probes) -> Array:
         """What is trained on: `[probes, questions]`."""
+
+    def factors(self, batch: Batch, probes: LayerProbes) -> Factors:
+        """What factored probes measure of the cross-entropy."""
 
     def predictions(self, batch: Batch, probes: Probes | None) -> Predictions: ...
 

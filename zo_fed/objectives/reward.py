@@ -22,7 +22,7 @@ class Metric:
 
     def __init__(self, usual: Objective) -> None:
         self.headline, self.differentiable = usual.headline, usual.differentiable
-        self._usual, self.predictions = usual, usual.predictions
+        self._usual, self.predictions, self.factors = usual, usual.predictions, usual.factors
 
     def reward(self, question: Question, prediction: Any) -> float:
         return next(iter(self._usual.metrics([question], [prediction]).values()))

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from statistics import fmean
 
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from zo_fed.config.spec import Spec
-from zo_fed.engine.overlay import Probes
+from zo_fed.engine.overlay import LayerProbes, LayerVectors, Probes
 from zo_fed.engine.weights import Weights
 from zo_fed.errors import InputError
 from zo_fed.methods.method import Method, Plan, State
@@ -24,7 +24,8 @@ from zo_fed.protocol import Measurement
 from zo_fed.tasks.batches import Batch, Pairs
 from zo_fed.tasks.shares import Shares
 from zo_fed.zo.estimators import estimate
-from zo_fed.zo.terms import Array, DirectionKeys, Directions, Terms, flattened
+from zo_fed.zo.factors import Factors, joined
+from zo_fed.zo.terms import Array, DirectionKeys, Directions, Grid, Terms, flattened
 from zo_fed.zo.update import Trajectory
 
 # Each pass reads every local step so far as an overlay. With more, a scratch copy is far faster.
@@ -85,21 +86,44 @@ class Client:
         self._batches: dict[int, Batch | Pairs] = {}
         self._mean_losses: dict[int, float] = {}
 
-    def probe(self, directions: Directions, *, reads_only: bool = False) -> tuple[Array, Array]:
-        """The batch's losses `[examples]` and slopes `[directions, examples]`.
-
-        With `reads_only`, only the tokens that the loss reads are probed, which is far cheaper.
-        """
-        losses, slopes = self._estimate(directions, reads_only)
+    def probe(self, directions: Directions) -> tuple[Array, Array]:
+        """The batch's losses `[examples]` and slopes `[directions, examples]`."""
+        losses, slopes = self._estimate(directions)
         if not np.isfinite(slopes).all():
             raise NotFinite
         self._mean_losses.setdefault(self._step, losses.mean())
         return losses, slopes
 
+    def probe_layers(
+        self, grids: Sequence[Grid], mu: float, *, inputs_of: Sequence[Grid] = ()
+    ) -> Factors:
+        """The batch's slopes along whole grids, for one cheap probe a row.
+
+        The result has a layer for each of `grids`, and then one without slopes for each of
+        `inputs_of`. `mu` is a probe's length, as a share of the activations' size.
+        """
+        seed, replica, layers = self._spec.seed, self._replica, []
+        for number, grid in enumerate([*grids, *inputs_of]):
+            keys = grid.keys(seed).reshape(grid.rows, grid.columns)
+            name, outputs, inputs = replica.space(self._family).grid_vectors(keys)
+            layers.append(
+                LayerVectors(name, outputs if number < len(grids) else outputs[:0], inputs)
+            )
+        self._write_steps()
+        address = seed, "tokens", self.plan.round, self.id, self._step
+        probes = LayerProbes(self._scratch or replica.weights, layers, mu, address)
+        measure = partial(replica.learner.factors, probes=probes)
+        factors = joined(replica.hardware.group.of_parts(measure, self._batch()))
+        self._passes += factors.passes
+        if not factors.is_finite:
+            raise NotFinite
+        self._mean_losses.setdefault(self._step, np.logaddexp(0, factors.margins).mean())
+        return factors
+
     def losses(self, directions: Directions, lengths: ArrayLike) -> Array:
         """The batch's losses at w + lengths[i] z[i], as `[directions, examples]`."""
         lengths = np.broadcast_to(np.asarray(lengths, float), len(directions))
-        losses = self._losses_at(directions.keys(self._spec.seed), lengths, False)
+        losses = self._losses_at(directions.keys(self._spec.seed), lengths)
         self._mean_losses.setdefault(self._step, losses[np.abs(lengths).argmin()].mean())
         return losses
 
@@ -143,11 +167,11 @@ class Client:
             cut=sum(batch.cut for batch in self._batches.values()),
         )
 
-    def _estimate(self, directions: Directions, reads_only: bool) -> tuple[Array, Array]:
+    def _estimate(self, directions: Directions) -> tuple[Array, Array]:
         options = self._probing or ProbeOptions()
         return estimate(
             options.grad_estimate_method,
-            lambda keys, lengths: self._losses_at(keys, lengths, reads_only),
+            lambda keys, lengths: self._losses_at(keys, lengths),
             directions.keys(self._spec.seed),
             options.mu,
         )
@@ -159,12 +183,12 @@ class Client:
             self._batches[self._step] = known or shares.batch(round, self.id, self._step)
         return self._batches[self._step]
 
-    def _losses_at(self, keys: DirectionKeys, lengths: Array, reads_only: bool) -> Array:
-        batch, probes, shared = self._batch(), self._probes(keys, lengths, reads_only), self._shared
+    def _losses_at(self, keys: DirectionKeys, lengths: Array) -> Array:
+        batch, probes, shared = self._batch(), self._probes(keys, lengths), self._shared
         self._passes += self._replica.learner.passes(batch, probes)
         if shared is None or self._step:
             return self._run(batch, probes)
-        if (asked := keys.tobytes() + lengths.tobytes() + bytes([reads_only])) not in shared.losses:
+        if (asked := keys.tobytes() + lengths.tobytes()) not in shared.losses:
             shares, round = self._workspace.shares, self.plan.round
             batches = shared.batches = shared.batches or {
                 id: batch if id == self.id else shares.batch(round, id, 0)
@@ -179,11 +203,15 @@ class Client:
         learner, group = self._replica.learner, self._replica.hardware.group
         return group.divided(lambda part: learner.losses(part, probes), batch)
 
-    def _probes(self, keys: DirectionKeys, lengths: Array, reads_only: bool) -> Probes:
-        space = self._replica.space(self._family)
-        if self._trajectory.steps and self._spec.local_update_steps > _MOST_OVERLAID_STEPS:
-            self._scratch = self._scratch or self._replica.fork(self._family)
-            self._scratch.advance(self._trajectory, space)
-            self._trajectory = self._at_start
+    def _probes(self, keys: DirectionKeys, lengths: Array) -> Probes:
+        if self._spec.local_update_steps > _MOST_OVERLAID_STEPS:
+            self._write_steps()
         moved = self._trajectory.change if len(self._trajectory.keys) else None
-        return Probes(space, keys, lengths, moved, reads_only, self._scratch)
+        return Probes(self._replica.space(self._family), keys, lengths, moved, self._scratch)
+
+    def _write_steps(self) -> None:
+        """Take the local steps so far on scratch weights."""
+        if self._trajectory.steps:
+            self._scratch = self._scratch or self._replica.fork(self._family)
+            self._scratch.advance(self._trajectory, self._replica.space(self._family))
+            self._trajectory = self._at_start

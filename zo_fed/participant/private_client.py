@@ -22,7 +22,7 @@ class PrivateClient(Client):
         self._mechanism, self._releases = mechanism, 0
         self._picks: list[int] = []
 
-    def probe(self, directions: Directions, *, reads_only: bool = False) -> tuple[Array, Array]:
+    def probe(self, directions: Directions) -> tuple[Array, Array]:
         """The noisy means over a new, secret batch, as if that were one example."""
         spec, agreed = self._spec, self._replica.hardware.group.agreed
         if self._releases == spec.local_update_steps:
@@ -32,10 +32,10 @@ class PrivateClient(Client):
 
         # A dry run on no example counts the probes, so that the count tells nothing of the data.
         self._picks = []
-        losses, slopes = self._estimate(directions, reads_only)
+        losses, slopes = self._estimate(directions)
         if picks := share[agreed(partial(self._mechanism.sample, len(share)))].tolist():
             self._picks = picks
-            losses, slopes = self._estimate(directions, reads_only)
+            losses, slopes = self._estimate(directions)
         else:
             losses, slopes = losses[:0], slopes[:, :0]
         release = partial(self._mechanism.release, losses, slopes, spec.dp_clip)
@@ -46,15 +46,18 @@ class PrivateClient(Client):
     def losses(self, *_: object, **__: object) -> NoReturn:
         self._refuse("reads single losses")
 
+    def probe_layers(self, *_: object, **__: object) -> NoReturn:
+        self._refuse("reads its examples' activations")
+
     def descend(self, *_: object, **__: object) -> NoReturn:
         self._refuse("backpropagates")
 
-    def _losses_at(self, keys: DirectionKeys, lengths: Array, reads_only: bool) -> Array:
+    def _losses_at(self, keys: DirectionKeys, lengths: Array) -> Array:
         if not self._picks:
             self._passes += self._spec.train_batch_size * len(keys)
             return np.zeros((len(keys), 1))
         batch = self._workspace.shares.of(self.id)[0].batch(self._picks)
-        return self._run(batch, self._probes(keys, lengths, reads_only))
+        return self._run(batch, self._probes(keys, lengths))
 
     def _refuse(self, what: str) -> NoReturn:
         raise InputError(f"--method={self._spec.method} {what}, which --dp-epsilon does not cover")

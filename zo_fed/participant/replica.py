@@ -11,6 +11,7 @@ from zo_fed.engine.hardware import Hardware, explaining_memory
 from zo_fed.engine.sketch import sketch
 from zo_fed.engine.weights import Weights
 from zo_fed.models.learner import new_learner
+from zo_fed.models.trainable import transposed
 from zo_fed.protocol import Entry
 from zo_fed.protocol.encoding import decode_terms, family_of, rule_of
 from zo_fed.tasks.task import ModuleTask
@@ -108,4 +109,6 @@ class Replica:
         tensors = self.trained(family.tensors)
         factors = SCALINGS[family.scaling](tensors, family.level) if family.scaling else {}
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        return DirectionSpace(family, shapes, self.hardware.device, factors)
+        return DirectionSpace(
+            family, shapes, self.hardware.device, factors, transposed(self.learner.model)
+        )

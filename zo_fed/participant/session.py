@@ -14,6 +14,7 @@ from zo_fed.config.local import Local
 from zo_fed.config.spec import Given, Spec
 from zo_fed.engine.process_group import ProcessGroup
 from zo_fed.errors import InputError, RunError, printable
+from zo_fed.methods.options import BUDGETS
 from zo_fed.participant.budget import check_own_budget
 from zo_fed.protocol import Down, Goodbye, Hello, Instruction, Ready, Reply, Up, Welcome
 from zo_fed.protocol.instructions import check_instruction, read_spec
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # What a master may change in a run when it starts again, without a participant loading anew.
-_MAY_CHANGE = ("iterations", "lr", "fingerprint")
+_MAY_CHANGE = ("iterations", *BUDGETS, "lr", "fingerprint")
 
 
 @dataclass

@@ -8,7 +8,7 @@ from zo_fed.methods.method import Plan
 from zo_fed.protocol import Entry, Instruction, Row
 from zo_fed.stages import compression
 from zo_fed.stages.options import CompressionOptions
-from zo_fed.zo.terms import Array, Directions, Family, Rule, Terms
+from zo_fed.zo.terms import Array, Directions, Family, Grid, Rule, Terms
 
 
 def encode_row(values: Array, options: CompressionOptions | None, *address: int | str) -> Row:
@@ -43,6 +43,11 @@ def is_finite(row: Row) -> bool:
 
 def encode_terms(terms: Terms, coefficients: Row) -> Entry.Terms:
     directions = terms.directions
+    if isinstance(directions, Grid):
+        columns, depth = directions.columns, directions.depth
+        return Entry.Terms(
+            coefficients=coefficients, address=directions.address, columns=columns, depth=depth
+        )
     in_order = np.array_equal(directions.indices, np.arange(len(directions)))
     return Entry.Terms(
         coefficients=coefficients,
@@ -55,6 +60,9 @@ def encode_terms(terms: Terms, coefficients: Row) -> Entry.Terms:
 
 def decode_terms(terms: Entry.Terms) -> Terms:
     coefficients = decode_row(terms.coefficients)
+    if terms.columns:
+        rows = len(coefficients) // terms.columns
+        return Terms(Grid(terms.address, rows, terms.columns, terms.depth), coefficients)
     directions = Directions(
         terms.address,
         list(terms.indices) or len(coefficients),

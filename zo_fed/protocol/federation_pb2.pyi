@@ -132,18 +132,22 @@ class Entry(_message.Message):
         preconditioning: float
         def __init__(self, name: _Optional[str] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., preconditioning: _Optional[float] = ...) -> None: ...
     class Terms(_message.Message):
-        __slots__ = ("coefficients", "address", "indices", "right_address", "tensor")
+        __slots__ = ("coefficients", "address", "indices", "right_address", "tensor", "columns", "depth")
         COEFFICIENTS_FIELD_NUMBER: _ClassVar[int]
         ADDRESS_FIELD_NUMBER: _ClassVar[int]
         INDICES_FIELD_NUMBER: _ClassVar[int]
         RIGHT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
         TENSOR_FIELD_NUMBER: _ClassVar[int]
+        COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        DEPTH_FIELD_NUMBER: _ClassVar[int]
         coefficients: Row
         address: str
         indices: _containers.RepeatedScalarFieldContainer[int]
         right_address: str
         tensor: int
-        def __init__(self, coefficients: _Optional[_Union[Row, _Mapping]] = ..., address: _Optional[str] = ..., indices: _Optional[_Iterable[int]] = ..., right_address: _Optional[str] = ..., tensor: _Optional[int] = ...) -> None: ...
+        columns: int
+        depth: int
+        def __init__(self, coefficients: _Optional[_Union[Row, _Mapping]] = ..., address: _Optional[str] = ..., indices: _Optional[_Iterable[int]] = ..., right_address: _Optional[str] = ..., tensor: _Optional[int] = ..., columns: _Optional[int] = ..., depth: _Optional[int] = ...) -> None: ...
     class Step(_message.Message):
         __slots__ = ("terms",)
         TERMS_FIELD_NUMBER: _ClassVar[int]

@@ -10,7 +10,7 @@ from zo_fed.config.spec import Spec
 from zo_fed.errors import RunError, printable
 from zo_fed.protocol import Entry, Instruction
 from zo_fed.protocol.encoding import is_finite, size_of
-from zo_fed.zo.terms import MOST_TERMS, Rule
+from zo_fed.zo.terms import DEEPEST, MOST_TERMS, Rule
 
 _RULES = get_args(get_type_hints(Rule)["name"])
 _FOR_CLIENTS = (Instruction.MEASURE, Instruction.CALIBRATE, Instruction.CHECK)
@@ -54,7 +54,10 @@ def is_well_formed(entry: Entry) -> bool:
         and 1 <= entry.family.rank <= 256
         and max(sum(sizes), len(entry.steps)) <= MOST_TERMS
         and all(
-            size > 0 and len(terms.indices) in (0, size) and is_finite(terms.coefficients)
+            size > 0
+            and len(terms.indices) in (0, size)
+            and is_finite(terms.coefficients)
+            and (not terms.columns or (size % terms.columns == 0 and 1 <= terms.depth <= DEEPEST))
             for terms, size in zip(every, sizes, strict=True)
         )
     )

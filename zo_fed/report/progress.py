@@ -13,6 +13,7 @@ from rich import filesize, progress
 from zo_fed.report import footer
 from zo_fed.report.logs import SECONDS_BETWEEN_LINES
 from zo_fed.report.tables import is_share
+from zo_fed.zo.options import NO_LIMIT
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +26,18 @@ def as_text(name: str, value: float) -> str:
 
 class Progress:
     def __init__(self, done: int, total: int, *, quiet: bool = False) -> None:
-        self._total = total
         self._first: Mapping[str, Any] | None = None
         self._left = self._loss = self._headline = self.awaited = ""
         self._said, self._next_line, self._next_wait_line = "", 0.0, 0.0
         self._in_place = not quiet and sys.stdout.isatty() and footer.available()
         self._bar = progress.Progress(
-            progress.TextColumn("round {task.completed}/{task.total}"),
+            progress.TextColumn("round {task.completed}/{task.fields[last]}"),
             progress.BarColumn(bar_width=20),
             progress.TextColumn("{task.description}", markup=False),
         )
-        self._task = self._bar.add_task("", completed=done, total=total)
+        self._task = self._bar.add_task(
+            "", completed=done, total=total, last="?" if total == NO_LIMIT else total
+        )
 
     def __enter__(self) -> Self:
         footer.show("rounds", self._bar if self._in_place else None)
@@ -57,20 +59,21 @@ class Progress:
             self._said, self._next_wait_line = self.awaited, time.monotonic() + 1
             self._show(self.awaited)
 
-    def trained(self, line: Mapping[str, Any]) -> None:
+    def trained(self, line: Mapping[str, Any], total: int) -> None:
+        """With a budget, `total` is an estimate."""
         first = self._first = self._first or line
         elapsed = line["train_seconds"] - first["train_seconds"] + first["seconds"]
-        left = elapsed / (line["round"] - first["round"] + 1) * (self._total - line["round"])
+        left = elapsed / (line["round"] - first["round"] + 1) * (total - line["round"])
         self._loss, self._left = (
             f"loss {line['loss']:.4f}",
             f"{timedelta(seconds=round(left))} left",
         )
         self.awaited = self._said = ""
-        self._bar.update(self._task, completed=line["round"])
-        due = time.monotonic() >= self._next_line or line["round"] == self._total
+        self._bar.update(self._task, completed=line["round"], total=total, last=total)
+        due = time.monotonic() >= self._next_line or line["round"] == total
         if due:
             self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-        self._show(f"round {line['round']}/{self._total}  {self._figures()}" if due else None)
+        self._show(f"round {line['round']}/{total}  {self._figures()}" if due else None)
 
     def scored(self, line: Mapping[str, Any], headline: str) -> None:
         texts = {n: f"  {n} {as_text(n, line[n])}" for n in line if n not in _NOT_METRICS}

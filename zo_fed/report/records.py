@@ -104,6 +104,8 @@ def grouped(records: Sequence[Record]) -> list[Group]:
     groups: dict[str, Group] = {}
     for record in records:
         options = {k: v for k, v in record.options.items() if k not in _BY_RUN and v is not None}
+        if options.keys() & {"time_budget", "pass_budget"}:  # which end each seed at its own round
+            del options["iterations"]
         groups.setdefault(repr(sorted(options.items())), Group(options)).records.append(record)
     _label(found := list(groups.values()))
     return found

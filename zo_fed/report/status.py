@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
+from zo_fed.report.tables import of_rounds
+
 
 def describe(status: Mapping[str, Any]) -> str:
     """Participants in the same state and equally far behind share a row."""
     round, last = status["round"], status["iterations"]
-    figures = [f"Round {round:,} of {last:,}" if last else "No round yet"]
+    figures = [f"Round {of_rounds(round, last)}" if last else "No round yet"]
     if round:
         figures += [f"loss {status['loss']:.4f}", f"{status['seconds_a_round']:.3g} s a round"]
     if not status["live"]:

@@ -7,6 +7,7 @@ from rich import filesize
 
 from zo_fed.config.section import flag
 from zo_fed.report.records import COSTS, Group, Record, differing, shown, stacked
+from zo_fed.zo.options import NO_LIMIT
 from zo_fed.zo.terms import Array
 
 Table = list[list[str]]
@@ -89,11 +90,15 @@ def common(groups: Sequence[Group]) -> Table:
     return [["Option", "Value"], *([flag(name), shown(options[name])] for name in names)]
 
 
+def of_rounds(done: int, last: int) -> str:
+    return f"{done:,}" if last == NO_LIMIT else f"{done:,} of {last:,}"
+
+
 def runs(groups: Sequence[Group]) -> Table:
     return [["Run", "Options", "Seed", "State", "Rounds"]] + [
         [
             *(record.name, group.label, str(record.options["seed"]), record.state),
-            f"{record.rounds:,} of {record.options['iterations']:,}",
+            of_rounds(record.rounds, record.options["iterations"]),
         ]
         for group in groups
         for record in group.records

@@ -18,7 +18,10 @@ from zo_fed.config.local import Local
 from zo_fed.config.plugins import plugin_pins
 from zo_fed.config.spec import Given, Spec
 from zo_fed.errors import Diverged, InputError
+from zo_fed.methods.format1 import resumed_options
+from zo_fed.methods.options import BUDGETS, rounds_for_budgets
 from zo_fed.protocol import Entry
+from zo_fed.protocol.encoding import family_of
 from zo_fed.store.files import replace
 from zo_fed.store.ledger import FILE_NAME, TOTALS, Ledger, Line
 from zo_fed.store.pins import Pins, difference
@@ -79,6 +82,12 @@ class RunFolder:
         data = self.local.model_dump(mode="json", include={"data_dir"})
         replace(self.path / CONFIG, [as_yaml(self.spec.values() | data).encode()])
 
+    def end_after(self, round: int) -> None:
+        """Make this the run's last round, as a budget is spent."""
+        self.spec = self.spec.model_copy(update={"iterations": round})
+        if self._begun:
+            self.store_options()
+
     def add_round(self, entry: Entry, line: Line, state: dict[str, Any]) -> None:
         self.ledger.append(entry, line, state)
         self._views.add(line)
@@ -109,16 +118,19 @@ class RunFolder:
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def _resumed(self, given: Given, separate: bool) -> Spec:
+        family = family_of(self.ledger.entry(self.ledger.rounds))
         try:
-            stored = Spec.of(self.ledger.spec())
+            stored = Spec.of(resumed_options(self.ledger.spec(), family))
         except ValidationError as error:
             name, reason = error.errors()[0]["loc"][0], error.errors()[0]["msg"]
             raise InputError(f"{self.path} cannot resume here: its {name}: {reason}") from None
         # A private run's noise is set for its number of rounds.
-        free = () if stored.dp_epsilon else ("iterations",)
+        free = () if stored.dp_epsilon else ("iterations", *BUDGETS)
         if conflict := given.conflict(stored.values(), free=free):
             raise InputError(f"{self.path} holds another run: {conflict}")
         changes = {name: given.values[name] for name in {*free, "large_model"} & {*given.values}}
+        if any(changes[name] != getattr(stored, name) for name in changes.keys() & BUDGETS):
+            changes = rounds_for_budgets(changes) | changes
         changes["template_date"] = stored.template_date or time.strftime("%Y-%m-%d")
         spec = Spec.of(stored.values() | changes)
         if spec.iterations < self.ledger.rounds:

@@ -193,6 +193,9 @@ class Ledger:
         line = self._one("SELECT line FROM main.entries WHERE round = ?", round)
         return self._parsed(round, line, _OF_A_ROUND)
 
+    def seconds_in_rounds(self) -> float:
+        return float(self._one("SELECT total(json_extract(line, '$.seconds')) FROM main.entries"))
+
     def lines(self) -> Iterator[bytes]:
         """Every round's and score's line, as JSON, in the order of rounds."""
         each = (

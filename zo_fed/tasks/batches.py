@@ -2,8 +2,26 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Each is a token, or else each is some tokens whose logits are averaged.
+Answers = tuple[int, ...] | tuple[tuple[int, ...], ...]
+
+
+@lru_cache(4)
+def pooling_of(answers: Answers) -> tuple[list[int], NDArray[np.float32] | None]:
+    """The answers' tokens, and if some have several, their shares as `[answers, tokens]`."""
+    each = [np.atleast_1d(answer) for answer in answers]
+    if max(map(len, each)) == 1:
+        return np.concatenate(each).tolist(), None
+    tokens = np.unique(np.concatenate(each))
+    shares = [(answer[:, None] == tokens).mean(axis=0) for answer in each]
+    return tokens.tolist(), np.array(shares, np.float32)
 
 
 @dataclass(frozen=True)
@@ -20,7 +38,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Question:
-    """One row of the data. Where its answers have several tokens, each is an example."""
+    """One row of the data. Where its answers are scored by likelihood, each is an example."""
 
     label: int = -1
     references: tuple[str, ...] = ()
@@ -33,8 +51,8 @@ class Question:
 @dataclass(frozen=True)
 class Batch:
     examples: Sequence[Example]
-    # The tokens among which the model chooses, which targets index. None is the whole vocabulary.
-    answers: tuple[int, ...] | None
+    # Those among which the model chooses, which targets index. None is the whole vocabulary.
+    answers: Answers | None
     questions: Sequence[Question] = ()
 
     def __len__(self) -> int:
@@ -54,6 +72,12 @@ class Batch:
     def sizes(self) -> list[int]:
         """Each question's tokens."""
         return [sum(len(e.tokens) for e in own) for own in self._examples_by_question()]
+
+    @property
+    def distinct_tokens(self) -> int:
+        """Its tokens, with each question's prompt counted once."""
+        groups = self._examples_by_question() or [[example] for example in self.examples]
+        return sum(len(own[0].prompt) + sum(len(e.targets) - 1 for e in own) for own in groups)
 
     def _examples_by_question(self) -> list[list[Example]]:
         examples = iter(self.examples)

@@ -27,6 +27,11 @@ DATASETS: Registry[TextTask | ModuleTask | None] = Registry(
 )
 
 
+def generates(given: Values) -> bool:
+    """Whether these options choose a task of generation. Of a plugin's task, they cannot tell."""
+    return given.get("dataset") in (*_GENERATING, "custom") and not given.get("answers")
+
+
 def _template(prompt: str) -> str:
     if not columns_of(prompt):
         raise ValueError('it names no column, as "{text} It was" does')
@@ -52,6 +57,12 @@ class TaskOptions(ObjectiveOptions):
         "Each label's answer, such as neg=bad,pos=good. Without any, a custom task generates text.",
         max_length=10_000,
     )
+    answer_scoring: Literal["mean-logit", "likelihood"] | None = option(
+        None,
+        "How an answer of several tokens is scored: by the mean of their logits after the prompt, "
+        "which costs one pass for all answers, or by their likelihood in turn. Default: mean-logit "
+        "with --answers, and otherwise likelihood.",
+    )
     label_column: str | None = option(
         None, "The column of the label, or of the text to generate. Default: label, or completion."
     )
@@ -70,7 +81,11 @@ class TaskOptions(ObjectiveOptions):
     def defaults_for(cls, given: Values) -> dict[str, Any]:
         # The published set-up cuts SST-2's prompts short.
         short = given.get("dataset", "sst2") in ("sst2", "demo")
-        return {"max_length": 31 if short else None, "template_date": time.strftime("%Y-%m-%d")}
+        return {
+            "max_length": 31 if short else None,
+            "answer_scoring": "mean-logit" if given.get("answers") else None,
+            "template_date": time.strftime("%Y-%m-%d"),
+        }
 
     def check(self) -> None:
         if self.dataset in IMAGE_TASKS:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from zo_fed.errors import InputError
-from zo_fed.tasks.batches import Batch, Example, Question
+from zo_fed.tasks.batches import Answers, Batch, Example, Question
 from zo_fed.tasks.chats import Chat
 from zo_fed.tasks.options import TaskOptions
 from zo_fed.tasks.rows import Message, TextRow
@@ -30,6 +30,15 @@ class Prompt:
     tokens: Tokens
     # The positions of each part that may be cut.
     contexts: Sequence[Sequence[int]]
+
+
+def _each_can_win(answers: Sequence[Tokens]) -> bool:
+    """By mean logits, an answer may never be the likeliest if other answers make up its tokens."""
+    sets = [set(answer) for answer in answers]
+    return all(
+        own != set().union(*(other for other in sets if other is not own and other <= own))
+        for own in sets
+    )
 
 
 class Encoder:
@@ -57,22 +66,24 @@ class Encoder:
         bare = fill(task.prompt, dict.fromkeys(columns_of(task.prompt), ""))[0]
         self._check_room("the prompt", len(self._prompt(bare.rstrip(" "), []).tokens))
 
-        # Answers of one token each, whatever the row, need those tokens' logits alone.
-        self._single: Tokens | None = None
+        # Answers that are the same for every row may be scored at the prompt's last token alone.
+        self._fixed: Answers | None = None
         if task.answers and not any(map(columns_of, task.answers.values())):
             prompt = fill(task.prompt, dict.fromkeys(columns_of(task.prompt), "a"))[0]
             answers = [self._after(prompt, fill(a, {})[0]) for a in task.answers.values()]
             if len(set(answers)) < len(answers) or not all(answers):
                 raise InputError("this model's tokenizer cannot tell the task's answers apart")
             if all(len(tokens) == 1 for tokens in answers):
-                self._single = tuple(tokens[0] for tokens in answers)
+                self._fixed = tuple(tokens[0] for tokens in answers)
+            elif options.answer_scoring == "mean-logit" and _each_can_win(answers):
+                self._fixed = tuple(answers)
 
     def batch(self, rows: Sequence[TextRow]) -> Batch:
         encoded = [self._encode(row) for row in rows]
         if not self._task.answers:  # a pass pads its examples to its longest answer
             encoded.sort(key=lambda each: len(each[0][0].targets))
         examples = [example for own, _ in encoded for example in own]
-        return Batch(examples, self._single, [question for _, question in encoded])
+        return Batch(examples, self._fixed, [question for _, question in encoded])
 
     def _check_room(self, what: str, own_tokens: int) -> None:
         if self._limit - own_tokens >= min(_LEAST_ROOM, self._limit // 2):
@@ -101,7 +112,7 @@ class Encoder:
             cuttable = [spans[name] for name in task.context if name in spans] or spans.values()
             prompt, cut = self._prompt(text.rstrip(" "), list(cuttable)), False
             group = task.question_of(row.texts)
-            if self._single:
+            if self._fixed:
                 answers = [(label,)]
             elif task.answers:
                 answers = [self._after(text, fill(a, row.texts)[0]) for a in task.answers.values()]

@@ -4,19 +4,20 @@ A direction depends on its key and on each tensor's name and shape, and on nothi
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import embedding_bag, linear
 
 from zo_fed.errors import InputError
 from zo_fed.zo.noise import Draw, Noise, Rows
 from zo_fed.zo.tables import PERTURBATIONS
-from zo_fed.zo.terms import KEY, Array, DirectionKeys, Family
+from zo_fed.zo.terms import DEEPEST, KEY, Array, DirectionKeys, Family
 
 # a, b to a b^T
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -31,7 +32,10 @@ def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
 
 
 class DirectionSpace:
-    """One family's directions in some named tensors, times a factor for each tensor or entry."""
+    """One family's directions in some named tensors, times a factor for each tensor or entry.
+
+    `transposed` names the matrices that are stored as `[in, out]`, which only grids care about.
+    """
 
     def __init__(
         self,
@@ -39,9 +43,12 @@ class DirectionSpace:
         shapes: Mapping[str, Sequence[int]],
         device: torch.device,
         factors: Mapping[str, float | Tensor] = {},
+        transposed: Collection[str] = (),
     ) -> None:
         self.names, self._elsewhere = list(shapes), {device: self}
-        self._on = partial(DirectionSpace, family, shapes, factors=factors)
+        self._on = partial(DirectionSpace, family, shapes, factors=factors, transposed=transposed)
+        self._rank, self._transposed = family.rank, np.isin(self.names, list(transposed))
+        self._by_depth = np.array([self.names.index(n) for n in sorted(shapes, key=_by_numbers)])
         perturbation = PERTURBATIONS[family.perturbation]
         # A matrix's direction is then a sum of outer products u v^T, over the root of their number.
         self.factored = frozenset(n for n in shapes if perturbation.low_rank and len(shapes[n]) > 1)
@@ -79,6 +86,7 @@ class DirectionSpace:
     def terms(self, keys: DirectionKeys, coefficients: Array) -> "DrawnTerms":
         if not len(keys):
             keys, coefficients = np.zeros(1, KEY), np.zeros(1)
+        keys = self._placed(keys)
         key, right, tensor = (keys[field][:, None] for field in ("key", "right", "tensor"))
         scaled = np.where((tensor < 0) | (tensor == self._tensor), coefficients[:, None], 0)
         per_block = np.where(self._is_right, 1.0, scaled * self._scale)
@@ -87,18 +95,85 @@ class DirectionSpace:
 
     def terms_by_tensor(
         self, keys: DirectionKeys, coefficients: Array, devices: Mapping[str, torch.device]
-    ) -> Callable[[str], "DrawnTerms"]:
+    ) -> Callable[[str], "Summable"]:
         """From a tensor's name to those of the terms that reach it, on its own device."""
         spaces = {device: self.on(device) for device in set(devices.values())}
+        in_grids, keys = keys["depth"].all(), self._placed(keys)
         if (keys["tensor"] < 0).all():
             drawn = {device: space.terms(keys, coefficients) for device, space in spaces.items()}
             return lambda name: drawn[devices[name]]
 
-        def reaching(name: str) -> DrawnTerms:
+        def reaching(name: str) -> Summable:
             own = np.isin(keys["tensor"], (-1, self.names.index(name)))
-            return spaces[devices[name]].terms(keys[own], coefficients[own])
+            space = spaces[devices[name]]
+            if in_grids and own.any():
+                return space._sum_of_grids(name, keys[own], coefficients[own])
+            return space.terms(keys[own], coefficients[own])
 
         return reaching
+
+    def grid_vectors(self, keys: DirectionKeys) -> tuple[str, Tensor, Tensor]:
+        """From a grid's keys `[rows, columns]` to its matrix's name, its output vectors
+        `[rows, out]` and its input vectors `[columns, in]`."""
+        number = self._placed(keys[0])["tensor"][0]
+        name, output = self.names[number], int(self._transposed[number])
+        outputs, inputs = (self._vectors(name, own) for own in (keys[:, 0], keys[0]))
+        return name, outputs[output], inputs[1 - output]
+
+    def _placed(self, keys: DirectionKeys) -> DirectionKeys:
+        """With the directions of grids as ordinary ones, each in its own tensor."""
+        if not (in_grid := keys["depth"] > 0).any():
+            return keys
+        placed = keys.copy()
+        numbers = self._by_depth[(keys["depth"][in_grid] - 1) * len(self.names) // DEEPEST]
+        if self._rank != 1 or not self.factored >= {self.names[n] for n in np.unique(numbers)}:
+            raise InputError("a grid needs a family of rank 1 whose tensors are all matrices")
+        placed["tensor"][in_grid], placed["depth"] = numbers, 0
+        swapped = in_grid & self._transposed[placed["tensor"]]
+        placed["key"][swapped], placed["right"][swapped] = (
+            keys[field][swapped] for field in ("right", "key")
+        )
+        return placed
+
+    def _vectors(self, name: str, keys: DirectionKeys) -> list[Tensor]:
+        """Of directions of rank 1: u as `[keys, rows]` and v as `[keys, width]`."""
+        return [factor[..., 0] for factor in self.terms(keys, np.ones(len(keys))).factors(name)]
+
+    def _sum_of_grids(self, name: str, keys: DirectionKeys, coefficients: Array) -> "LowRankSum":
+        """Each distinct vector is drawn once."""
+        order = np.argsort(keys["key"], kind="stable")
+        keys, coefficients = keys[order], coefficients[order]
+        _, row_starts = np.unique(keys["key"], return_index=True)
+        _, first_uses, columns = np.unique(keys["right"], return_index=True, return_inverse=True)
+        u, v = self._vectors(name, keys[row_starts])[0], self._vectors(name, keys[first_uses])[1]
+        indices, offsets, weights = (
+            torch.from_numpy(values).to(v.device)
+            for values in (columns, row_starts, coefficients.astype(np.float32))
+        )
+        mixed = embedding_bag(indices, v, offsets, mode="sum", per_sample_weights=weights)
+        return LowRankSum(u.T.contiguous(), mixed.T.contiguous())
+
+
+def _by_numbers(name: str) -> str:
+    """A key that sorts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
+def _row_blocks(rows: int, width: int) -> Iterator[slice]:
+    step = max(1, 2**22 // width)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+@dataclass(frozen=True)
+class LowRankSum:
+    """The matrix u v^T."""
+
+    u: Tensor
+    v: Tensor
+
+    def sums(self, name: str, product: Product = linear) -> Iterator[tuple[slice, Tensor]]:
+        for rows in _row_blocks(len(self.u), len(self.v)):
+            yield rows, product(self.u[rows], self.v)
 
 
 @dataclass(frozen=True)
@@ -150,9 +225,8 @@ class DrawnTerms:
                 yield rows, self._preconditioned(name, rows, values)
             return
         u, v = (self.draw.noise.blocks[f"{name}/{factor}"] for factor in "uv")
-        parts, step = self._split(max(1, _COLLAPSED // u.width)), max(1, 2**22 // v.rows)
-        for start in range(0, u.rows, step):
-            rows = slice(start, min(start + step, u.rows))
+        parts = self._split(max(1, _COLLAPSED // u.width))
+        for rows in _row_blocks(u.rows, v.rows):
             yield rows, reduce(Tensor.add_, (few._collapse(name, rows, product) for few in parts))
 
     def _preconditioned(self, name: str, rows: Rows, values: Tensor) -> Tensor:
@@ -169,3 +243,6 @@ class DrawnTerms:
         """A few terms at a time, so that memory does not grow with their number."""
         parts = zip(self.draw.offsets.split(size), self.draw.factors.split(size), strict=True)
         return [replace(self, draw=Draw(self.draw.noise, *part)) for part in parts]
+
+
+Summable = DrawnTerms | LowRankSum

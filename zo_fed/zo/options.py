@@ -5,6 +5,9 @@ from typing import Any, Literal
 from zo_fed.config.section import Section, Values, option
 from zo_fed.zo.addresses import choose
 
+# As --iterations.
+NO_LIMIT = 2**31 - 1
+
 
 class RunOptions(Section):
     """Rounds and clients"""
@@ -12,7 +15,12 @@ class RunOptions(Section):
     seed: int = option(
         365, "Fixes directions, sampling, the data split and batches.", ge=0, lt=2**64
     )
-    iterations: int = option(2000, "Rounds to train. May be raised on resuming.", ge=1, lt=2**31)
+    iterations: int = option(
+        2000,
+        "Rounds to train; with a budget, no limit. May be raised on resuming.",
+        ge=1,
+        le=NO_LIMIT,
+    )
     num_clients: int = option(3, "Clients in the federation.", ge=1, le=10**6)
     num_sample_clients: int = option(
         2, "Clients sampled in each round.", ge=1, at_most="num_clients"

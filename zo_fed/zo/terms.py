@@ -12,12 +12,17 @@ from zo_fed.zo.addresses import keys_at
 Array = NDArray[np.float64]
 
 # All that sets a direction apart within its family: its key, the key of its right factors if it
-# has low rank, and the number of the one tensor that it lies in, or -1 for all of them.
-KEY = np.dtype([("key", np.uint64), ("right", np.uint64), ("tensor", np.int64)])
+# has low rank, the number of the one tensor that it lies in (or -1 for all of them), and its grid's
+# depth (or 0 if it is in no grid).
+KEY = np.dtype(
+    [("key", np.uint64), ("right", np.uint64), ("tensor", np.int32), ("depth", np.int32)]
+)
 DirectionKeys = NDArray[np.void]
 
 # In one entry. With their addresses they fit a message, and a replica's memory for applying them.
 MOST_TERMS = 2**18
+# The depth of the last trained matrix.
+DEEPEST = 1000
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,8 @@ class Family:
     # One of --perturbation's choices, with its rank if it has a low one.
     perturbation: str = "gaussian"
     rank: int = 1
-    # The tensors that directions lie in, unless --trainable is given: all, or "upper-matrices".
+    # The tensors that directions lie in, unless --trainable is given: all, "upper-matrices" or
+    # "upper-outputs". The last also narrows --trainable to the matrices of linear layers.
     tensors: str = ""
     # The name of a function of the base weights that scales or masks them, and its argument.
     scaling: str = ""
@@ -78,11 +84,30 @@ class Directions:
         return len(self.indices)
 
     def keys(self, seed: int) -> DirectionKeys:
-        keys = np.empty(len(self), KEY)
+        keys = np.zeros(len(self), KEY)
         keys["key"] = keys["right"] = keys_at(self.indices, seed, self.address)
         if self.right_address:
             keys["right"] = keys_at(self.indices, seed, self.right_address)
         keys["tensor"] = -1 if self.tensor is None else self.tensor
+        return keys
+
+
+class Grid(Directions):
+    """The outer products of `rows` output vectors and `columns` input vectors, row by row.
+
+    They lie in one trained matrix, and need a family of rank 1. `depth` chooses that matrix without
+    knowing the model: it runs evenly from 1 for the first to `DEEPEST` for the last.
+    """
+
+    def __init__(self, address: str, rows: int, columns: int, depth: int) -> None:
+        super().__init__(address, rows * columns)
+        self.rows, self.columns, self.depth = rows, columns, depth
+
+    def keys(self, seed: int) -> DirectionKeys:
+        keys = np.zeros(len(self), KEY)
+        keys["key"] = keys_at(self.indices // self.columns, seed, self.address, "outputs")
+        keys["right"] = keys_at(self.indices % self.columns, seed, self.address, "inputs")
+        keys["depth"] = self.depth
         return keys
 
 

@@ -1,0 +1,113 @@
+"""Factored probes of a language model. zo/factors.py says what they measure.
+
+One pass runs the batch as it is. Each probe then adds a vector to one layer's output at the reads,
+and runs those tokens alone from that block up, each attending to the unchanged tokens before it.
+The head is linear, so a probe's effect on a margin is one dot product with the last hidden state.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zo_fed.engine.attention import Memory, PackedAttention, ReadAttention
+from zo_fed.engine.costs import Costs
+from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.kernels import linear
+from zo_fed.engine.leaves import Leaves, Pass, Trunk
+from zo_fed.engine.micro_batches import split
+from zo_fed.engine.overlay import LayerProbes, Overlay
+from zo_fed.engine.packing import Pack, pack
+from zo_fed.engine.taps import Nudge, Recording, layer_factors
+from zo_fed.engine.workers import spread
+from zo_fed.tasks.batches import Batch
+from zo_fed.zo.factors import Factors, joined
+
+# So that a probe of a layer whose output is all zeros still has a length.
+_SMALLEST_SIZE = 1e-6
+
+
+class FactoredProber:
+    def __init__(
+        self, logits: Callable[[Pass], Tensor], leaves: Leaves, costs: Costs, hardware: Hardware
+    ) -> None:
+        self._logits, self._leaves, self._costs, self._hardware = logits, leaves, costs, hardware
+
+    def measure(self, batch: Batch, probes: LayerProbes, reads: Sequence[int]) -> Factors:
+        """At these reads, which are counted through the batch's examples and are in order."""
+        firsts = [0, *accumulate(len(example.targets) for example in batch.examples)]
+        chosen = np.array(reads)
+
+        @torch.inference_mode()
+        def run(group: slice) -> Factors | None:
+            own = chosen[(firsts[group.start] <= chosen) & (chosen < firsts[group.stop])]
+            if not len(own):
+                return None
+            device = self._hardware.device
+            packed = pack(batch.examples[group], batch.answers, device, bucketed=False)
+            counted = packed.counted[torch.from_numpy(own - firsts[group.start]).to(device)]
+            return self._measure_pack(replace(packed, counted=counted), probes)
+
+        groups, _ = split(self._costs.kept_sizes(batch), 1, self._hardware)
+        return joined([part for part in spread(run, groups, self._hardware.workers) if part])
+
+    def _measure_pack(self, packed: Pack, probes: LayerProbes) -> Factors:
+        leaves, reads = self._leaves, packed.reads[packed.counted]
+        overlay = Overlay(probes.weights)
+        memory: Memory = {}
+        recording = Recording(probes.layers, reads)
+        attention = PackedAttention(packed, memory)
+        whole = Pass(overlay, packed, attention, range(leaves.depth), recording=recording)
+        logits = self._logits(whole)[0]
+        margins, gradient = self._margins(logits, packed, overlay)
+        del logits
+
+        at_reads = Pass(overlay, packed.of_reads(), ReadAttention(packed, memory), range(0))
+        copies = max(1, self._hardware.budget // self._costs.probe_size(packed))
+        tokens = packed.lanes[packed.owners >= 0]  # with a shared prefix once for each example
+        factors = []
+        for layer in probes.layers:
+            product = leaves.product_of[layer.name]
+            sizes = recording.sizes[product.stage if product.joins_stream else layer.name]
+            lengths = probes.mu * sizes[reads].clamp(min=_SMALLEST_SIZE)
+            slopes = [gradient.new_zeros(0, len(reads))]
+            for first in range(0, len(layer.outputs), copies):
+                nudge = Nudge(layer.name, layer.outputs[first : first + copies], lengths)
+                self._run_from(product.stage, at_reads, recording, nudge)
+                change = nudge.last_hidden.sub_(recording.last_hidden)
+                slopes.append(change.mul_(gradient).sum(-1) / lengths)
+            inputs = recording.inputs[layer]
+            factors.append(
+                layer_factors(torch.cat(slopes).T, inputs[reads], inputs[tokens], sizes[tokens])
+            )
+        return Factors(factors, margins.cpu().double().numpy(), np.ones(len(reads)))
+
+    def _run_from(self, stage: int, at_reads: Pass, recording: Recording, nudge: Nudge) -> None:
+        self._logits(
+            replace(
+                at_reads,
+                blocks=range(stage, self._leaves.depth),
+                copies=len(nudge.vectors),
+                first_stage=stage,
+                trunk=Trunk(recording.entering[stage]),
+                nudge=nudge,
+            )
+        )
+
+    def _margins(self, logits: Tensor, packed: Pack, overlay: Overlay) -> tuple[Tensor, Tensor]:
+        """Each read's margin, and its gradient at the head's input. It overwrites the logits."""
+        targets = packed.targets.flatten()[packed.counted][:, None]
+        # Granite divides its logits by a constant, and Gemma 3 may cap them softly.
+        slope = 1 / getattr(self._leaves.config, "logits_scaling", 1)
+        if cap := getattr(self._leaves.config, "final_logit_softcapping", None):
+            slope = 1 - (logits / cap).square()
+        logits = packed.of_answers(logits)
+        own = logits.gather(1, targets)[:, 0]
+        of_others = logits.scatter_(1, targets, -torch.inf).logsumexp(1)
+        shares = logits.sub_(of_others[:, None]).exp_().scatter_(1, targets, -1)
+        shares = shares if packed.pooling is None else shares @ packed.pooling
+        [head] = overlay.copies(self._leaves.head, packed.answers)
+        return of_others - own, linear(shares.mul_(slope), head.T)
