@@ -3,7 +3,7 @@
 `fast` beside backpropagation: the tables of docs/fast.md. DIR has a folder for each task of
 suite_tasks.py, and one for Dolly. `fast` gets a multiple of backpropagation's time as its budget.
 It runs what results/suite.json lacks, so delete that file on another machine. Everything takes
-about two hours on two cores. Run nothing else meanwhile.
+about an hour on two cores. Run nothing else meanwhile.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def kept(name: str, measure: Callable[[], dict]) -> dict:
 
 
 class Suite:
-    def __init__(self, model: str, data: Path, tasks: list[str], time_factor: float) -> None:
+    def __init__(self, model: str, data: Path, tasks: list[str], time_factor: float | None) -> None:
         self.model, self.data, self.tasks, self.time_factor = model, data, tasks, time_factor
 
     def reference(self, task: str) -> dict:
@@ -50,7 +50,8 @@ class Suite:
 
     def fast(self, task: str, **options) -> dict:
         if "iterations" not in options:
-            options["time_budget"] = round(self.time_factor * self.reference(task)["seconds"])
+            factor = self.time_factor or SUITE[task].time_factor
+            options["time_budget"] = int(factor * self.reference(task)["seconds"])
         name = " ".join([self.model, task, *(f"{k}={v}" for k, v in sorted(options.items()))])
         return kept(name, lambda: self.train(task, **options))
 
@@ -146,7 +147,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--tasks", nargs="+", choices=SUITE, default=list(SUITE))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--time-factor", type=float, default=1.0)
+    parser.add_argument("--time-factor", type=float, help="In place of each task's own.")
     arguments = parser.parse_args()
     suite = Suite(arguments.model, arguments.data_root, arguments.tasks, arguments.time_factor)
     for part in arguments.only:

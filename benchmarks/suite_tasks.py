@@ -18,6 +18,8 @@ class Task:
     answers: str | None
     # Examples that backpropagation trains on.
     examples: int
+    # The time that `fast` gets, as a multiple of backpropagation's. More outputs need more.
+    time_factor: float = 0.5
 
 
 TREC = "DESC=description,ENTY=entity,ABBR=expression,HUM=human,LOC=location,NUM=number"
@@ -31,8 +33,8 @@ SUITE = {
         "entailment=Yes,neutral=Maybe,contradiction=No",
         4800,
     ),
-    "banking77": Task("{text}\nTopic:", "category", "", 9600),
-    "e2e": Task("{mr} =>", "ref", None, 1600),
+    "banking77": Task("{text}\nTopic:", "category", "", 9600, 1),
+    "e2e": Task("{mr} =>", "ref", None, 1600, 2),
 }
 
 

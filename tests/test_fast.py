@@ -41,7 +41,7 @@ def test_a_step_minimises_the_misfit_plus_the_change_of_the_outputs():
     metric = covariance + np.median(np.linalg.eigvalsh(covariance)) * np.eye(8)
     damping = method.damping * np.mean(np.sum(inputs @ np.linalg.inv(metric) * inputs, axis=1))
     misfit = -signs * (inputs @ step) - method.gain / (1 + np.exp(-factors.margins))
-    of_anchors = method.anchoring * signs.mean() ** 2 * 30 * mean * (mean @ step)
+    of_anchors = (method.anchoring * signs.mean() ** 2) ** 2 * 30 * mean * (mean @ step)
     gradient = inputs.T @ (-signs * misfit) + of_anchors + damping * metric @ step
     assert np.abs(step).max() > 0.1
     np.testing.assert_allclose(gradient, 0, atol=1e-8)

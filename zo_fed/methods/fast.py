@@ -63,8 +63,8 @@ class Fast(Method):
     ridge = 1.0
     # The most that a step changes the layers' outputs, as a share of the activations' size.
     trust = 0.14
-    # The anchors' weight on a client whose examples all pull the same way.
-    anchoring = 40.0
+    # The anchors' length, against the examples', on a client whose examples all pull one way.
+    anchoring = 20.0
 
     @classmethod
     def defaults_for(cls, given: Values) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Fast(Method):
         """
         layers, count = factors.layers, len(factors.margins)
         pull = np.mean([agreement(layer.slopes) for layer in layers])
-        anchors = (self.anchoring * pull) ** 0.5 * np.reshape(means, (len(layers), 1, -1))
+        anchors = self.anchoring * pull * np.reshape(means, (len(layers), 1, -1))
         jacobians, weights, to_coefficients = [], [], []
         for layer, anchor in zip(layers, anchors, strict=True):
             # In these coordinates, a step of length 1 changes the output by the activations' size.
