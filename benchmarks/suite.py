@@ -1,9 +1,9 @@
 """python -m benchmarks.suite --data-root DIR [--model NAME] [--only PART ...] [--tasks NAME ...]
 
 `fast` beside backpropagation: the tables of docs/fast.md. DIR has a folder for each task of
-suite_tasks.py, and one for Dolly. `fast` gets a multiple of backpropagation's time as its budget.
+suite_tasks.py. `fast` gets a multiple of backpropagation's time as its budget.
 It runs what results/suite.json lacks, so delete that file on another machine. Everything takes
-about an hour on two cores. Run nothing else meanwhile.
+about 90 minutes on two cores. Run nothing else meanwhile.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import ablations
 from benchmarks.backpropagation import backpropagation
 from benchmarks.runs import print_header, print_row, train
-from benchmarks.suite_tasks import SUITE, answers_of, rows_of, unrelated_loss
+from benchmarks.suite_tasks import SUITE, UNTOUCHED, answers_of, rows_of, unrelated_loss
 from zo_fed.cli import main as command
 
 STORE = Path(__file__).parent / "results" / "suite.json"
@@ -41,7 +41,7 @@ def kept(name: str, measure: Callable[[], dict]) -> dict:
 
 
 class Suite:
-    def __init__(self, model: str, data: Path, tasks: list[str], time_factor: float | None) -> None:
+    def __init__(self, model: str, data: Path, tasks: list[str], time_factor: float) -> None:
         self.model, self.data, self.tasks, self.time_factor = model, data, tasks, time_factor
 
     def reference(self, task: str) -> dict:
@@ -50,8 +50,7 @@ class Suite:
 
     def fast(self, task: str, **options) -> dict:
         if "iterations" not in options:
-            factor = self.time_factor or SUITE[task].time_factor
-            options["time_budget"] = int(factor * self.reference(task)["seconds"])
+            options["time_budget"] = int(self.time_factor * self.reference(task)["seconds"])
         name = " ".join([self.model, task, *(f"{k}={v}" for k, v in sorted(options.items()))])
         return kept(name, lambda: self.train(task, **options))
 
@@ -145,9 +144,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-root", type=Path, required=True)
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--tasks", nargs="+", choices=SUITE, default=list(SUITE))
+    parser.add_argument(
+        "--tasks", nargs="+", choices=SUITE, default=[n for n in SUITE if n != UNTOUCHED]
+    )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--time-factor", type=float, help="In place of each task's own.")
+    parser.add_argument("--time-factor", type=float, default=1.0)
     arguments = parser.parse_args()
     suite = Suite(arguments.model, arguments.data_root, arguments.tasks, arguments.time_factor)
     for part in arguments.only:

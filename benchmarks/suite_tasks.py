@@ -18,8 +18,6 @@ class Task:
     answers: str | None
     # Examples that backpropagation trains on.
     examples: int
-    # The time that `fast` gets, as a multiple of backpropagation's. More outputs need more.
-    time_factor: float = 0.5
 
 
 TREC = "DESC=description,ENTY=entity,ABBR=expression,HUM=human,LOC=location,NUM=number"
@@ -33,14 +31,20 @@ SUITE = {
         "entailment=Yes,neutral=Maybe,contradiction=No",
         4800,
     ),
-    "banking77": Task("{text}\nTopic:", "category", "", 9600, 1),
-    "e2e": Task("{mr} =>", "ref", None, 1600, 2),
+    "banking77": Task("{text}\nTopic:", "category", "", 9600),
+    "e2e": Task("{mr} =>", "ref", None, 1600),
+    "dolly": Task("{instruction}\nKind of request:", "category", "", 1600),
 }
+# No default was tuned on this one.
+UNTOUCHED = "dolly"
 
 
 def rows_of(data: Path, name: str, split: str) -> list[dict[str, str]]:
     stems = ("validation", "dev") if split == "validation" else (split,)
     path = next(path for path in sorted((data / name).iterdir()) if path.stem in stems)
+    if path.suffix == ".jsonl":
+        records = map(json.loads, path.read_text().splitlines())
+        return [{column: text.strip() for column, text in row.items()} for row in records]
     tabs = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if path.suffix == ".tsv" else {}
     with path.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file, **tabs))

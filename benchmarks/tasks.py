@@ -2,7 +2,7 @@
 
 Each task on its official files, which lie in DIR/sst2, DIR/cb and so on: the examples' count, the
 base model's scores against stock Transformers, a short run, and its round against the floor. Then
-LoRA, MNIST, `fast` beside RGE, and loading a million rows. Run nothing else meanwhile.
+LoRA, MNIST, and loading a million rows. Run nothing else meanwhile.
 """
 
 import argparse
@@ -36,8 +36,6 @@ from zo_fed.tasks.splits import training_split, validation_batches, validation_s
 # Each task's batch size in its short run: from 600 to 2,000 tokens.
 BATCHES = {"sst2": 32, "cb": 8, "rte": 8, "wic": 16, "wsc": 16, "boolq": 8, "multirc": 4}
 BATCHES |= {"copa": 32, "qqp": 16, "squad": 4}
-# The tasks on which `fast` is tried beside RGE, with the batch size of both.
-BESIDE = {"wic": 32, "cb": 8}
 ROUNDS, CPU = 10, Local(device="cpu")
 
 
@@ -108,21 +106,6 @@ def mnist(stock: Stock, model: str, root: Path, folders) -> str:
     return f"{accuracy:.1%} after 2,000 rounds in {took:.0f} s, {floor / took:.0%} of the floor"
 
 
-def fast_beside_rge(task: str, model: str, root: Path, folders) -> str:
-    data, _ = files_of(task, root, next(folders))
-    options = {"dataset": task, "large_model": model, "data_dir": data, "eval_examples": 300}
-    options |= {"train_batch_size": BESIDE[task], "iterations": 30, "eval_iterations": 30}
-    cells = []
-    for method in ("rge", "fast"):
-        run = train("simulate", next(folders), method=method, **options)
-        first, last = run.scores
-        cells.append(
-            f"{method}: loss {last['loss']:.3f}, {last['accuracy']:.1%} after "
-            f"{last['forward_passes']:,} passes"
-        )
-    return f"From loss {first['loss']:.3f}, {first['accuracy']:.1%}. " + "; ".join(cells)
-
-
 def _load(folder: Path) -> str:
     before, start = peak_megabytes(), time.perf_counter()
     assert len(Rows(SST2, "train", folder, None)) == 10**6
@@ -161,9 +144,6 @@ def main() -> None:
     model, root = arguments.large_model, arguments.data_root
     stock = Stock(model, "float32", "cpu")
     others = {"lora": lora, "mnist": mnist, "million": million_rows}
-    others |= {
-        f"fast-{task}": lambda _, *rest, task=task: fast_beside_rge(task, *rest) for task in BESIDE
-    }
     print(machine("cpu"))
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in count())

@@ -1,16 +1,19 @@
 import json
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.commands import call, finish, lines, losses
 from tests.models import save_tiny
 from tests.specs import spec_of, stored_entries
 from zo_fed.methods.fast import Fast
+from zo_fed.tasks.shares import Shares
 from zo_fed.zo.factors import Factors, LayerFactors
 
 
@@ -164,3 +167,14 @@ def test_trainable_chooses_other_matrices_and_must_leave_one(quick, capsys):
     assert call("simulate", *quick, "--trainable=layers.0.fc1", "--output-dir=run") == 0
     assert call("simulate", *quick, "--trainable=bias") == 2
     assert "matrices of linear layers" in capsys.readouterr().err
+
+
+def test_a_client_sees_each_example_once_an_epoch_even_if_it_starts_again(tiny):
+    spec = spec_of(method="fast", dataset="demo", num_clients=4, train_batch_size=25)
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    turns = [round for round in range(1, 40) if 0 in spec.sampled(round)][:8]
+    batches = [Shares(spec, None, tokenizer).batch(round, 0, 0).examples for round in turns]
+    split, share = Shares(spec, None, tokenizer).of(0)
+    for epoch in (batches[:4], batches[4:]):
+        assert Counter(chain(*epoch)) == Counter(split.batch(share.tolist()).examples)
+    assert batches[0] != batches[4]

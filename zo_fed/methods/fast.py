@@ -45,6 +45,7 @@ class Fast(Method):
         "lr_schedule": "linear",
         "iterations": 100,
         "train_batch_size": 64,
+        "batch_order": "epochs",
         "compression": "quantization",
         "compression_bits": 6,
     }

@@ -93,5 +93,6 @@ class PrivacyOptions(Section):
     )
 
     clashes: ClassVar[Sequence[Clash]] = (
+        ("--dp-epsilon", "--batch-order", "a private batch is a secret random sample"),
         ("--dp-epsilon", "--weighting", "a client's number of examples is private"),
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import heapq
 import re
+from bisect import bisect_left
+from collections import defaultdict
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,6 +37,9 @@ class Shares:
         self._options, self._folder = options, folder
         self._own_folder = cache(partial(own_folder, options, folder, serves_all=serves_all))
         self._open = cache(lambda folder: training_split(options, folder, tokenizer))
+        # The rounds in which each client is sampled, among those up to `_listed`.
+        self._turns: dict[int, list[int]] = defaultdict(list)
+        self._listed = 0
 
     def of(self, client_id: int) -> tuple[Split, Numbers]:
         """A client's data, and the indices of its examples there."""
@@ -45,9 +50,24 @@ class Shares:
 
     def batch(self, round: int, client_id: int, step: int) -> Batch | Pairs:
         options, (split, share) = self._options, self.of(client_id)
-        address = (options.seed, "batch", round, client_id, step)
-        picks = choose(options.train_batch_size, len(share), *address)
+        size = min(options.train_batch_size, len(share))
+        if options.batch_order == "epochs":
+            taken = self._turns_before(round, client_id) * options.local_update_steps + step
+            # Each epoch leaves out the few examples that would not fill a batch.
+            epoch, number = divmod(taken, len(share) // size)
+            order = shuffle(len(share), options.seed, "epoch", client_id, epoch)
+            picks = order[number * size : (number + 1) * size].tolist()
+        else:
+            picks = choose(size, len(share), options.seed, "batch", round, client_id, step)
         return split.batch(share[picks].tolist())
+
+    def _turns_before(self, round: int, client_id: int) -> int:
+        """It follows from the seed, so a client that starts again goes on where it was."""
+        while self._listed < round:
+            self._listed += 1
+            for id in self._options.sampled(self._listed):
+                self._turns[id].append(self._listed)
+        return bisect_left(self._turns[client_id], round)
 
     @cached_property
     def _partition(self) -> list[Numbers]:

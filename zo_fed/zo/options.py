@@ -27,6 +27,11 @@ class RunOptions(Section):
     )
     local_update_steps: int = option(1, "Steps that a client takes in a round.", ge=1, le=2**16)
     train_batch_size: int = option(32, "Examples in a client's step.", ge=1)
+    batch_order: Literal["epochs"] | None = option(
+        None,
+        "With epochs, a client goes through all its examples before it repeats one. "
+        "Default: each batch is drawn afresh.",
+    )
     weighting: Literal["equal", "examples"] = option(
         "equal", "Weight a round's clients equally, or by their numbers of training examples."
     )
