@@ -75,7 +75,13 @@ def test_answers_of_several_tokens_are_scored_whole(reader):
         write(f"data/{stem}.csv", "text,label\n" + "".join(f"{t},{label}\n" for t, label in rows))
     listed = ",".join(map("=".join, answers.items()))
     run = zo_fed.simulate(
-        dataset="custom", data_dir="data", answers=listed, large_model=reader, iterations=1, lr=0
+        dataset="custom",
+        data_dir="data",
+        answer_scoring="likelihood",
+        answers=listed,
+        large_model=reader,
+        iterations=1,
+        lr=0,
     )
     cases = [
         stock.Case(t, [f" {a}" for a in answers.values()], "abc".index(own)) for t, own in rows

@@ -75,7 +75,7 @@ def test_any_lengths_budget_and_workers_give_the_same_losses(lengths, budget, wo
 )
 def test_passes_cover_everything_once_within_the_budget(sizes, probes, budget, workers):
     groups, parts = split(
-        Sizes(sizes, sizes, 0, sum(sizes)), probes, Hardware(budget=budget, workers=workers)
+        Sizes(sizes, 0, sum(sizes)), probes, Hardware(budget=budget, workers=workers)
     )
     assert [size for group in groups for size in sizes[group]] == sizes
     assert [probe for part in parts for probe in range(probes)[part]] == list(range(probes))

@@ -107,6 +107,7 @@ def test_it_teaches_a_pretrained_model_a_fixed_completion(pretrained):
 
 def test_grpc_resuming_and_the_export_equal_the_simulation(start, quick, tiny):
     quick += ["--eval-iterations=3", "--local-update-steps=2", "--lr=0.3", "--lr-schedule=constant"]
+    quick += ["--compression=none"]
     assert call("simulate", *quick, "--output-dir=whole") == 0
     assert call("simulate", *quick, "--iterations=3", "--output-dir=parts") == 0
     finish(start("run", "--iterations=6", "--threads=1", "--output-dir=parts"))

@@ -28,9 +28,11 @@ EXAMPLES = {
     "sega": f"{ROOT}/examples/variance_reduction.py",
     "evolution": f"{ROOT}/examples/evolution.py",
 }
-# A round of the paper's 200 local steps would take most of the suite's time.
 OWN_OPTIONS = {
-    "fedkseed": ["--local-update-steps=4", "--train-batch-size=4", "--seed-sampling=pro"]
+    # Quantising turns a difference in the last bit into one of a whole level.
+    "fast": ["--compression=none"],
+    # A round of the paper's 200 local steps would take most of the suite's time.
+    "fedkseed": ["--local-update-steps=4", "--train-batch-size=4", "--seed-sampling=pro"],
 }
 LOCAL = ["--device=cpu", "--threads=1"]
 ROUNDS = 12

@@ -195,7 +195,13 @@ def test_no_number_is_taken_that_would_overflow(value):
             read_options({name: value})
 
 
-@pytest.mark.parametrize("name", ["rge", "fast", "hiso", "lora", "adam", "fedavg", "fedyogi"])
+@pytest.mark.parametrize("name", ["rge", "hiso", "lora", "adam", "fedavg", "fedyogi"])
 def test_a_config_that_release_0_1_wrote_is_still_taken(name):
     given, _ = read_options({}, ROOT / f"tests/stored_runs/format-1/{name}/config.yaml")
     assert given.resolve().iterations == 4
+
+
+def test_its_config_for_fast_is_refused_as_those_options_now_mean_something_else():
+    given, _ = read_options({}, ROOT / "tests/stored_runs/format-1/fast/config.yaml")
+    with pytest.raises(InputError, match="--perturbation would have no effect"):
+        given.resolve()

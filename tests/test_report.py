@@ -72,7 +72,8 @@ def test_a_sweep_gives_each_groups_mean_and_spread(tiny, capsys):
         np.testing.assert_allclose(curve.get_xydata(), np.mean(points, axis=0))
         assert np.isclose(band.get_paths()[0].vertices[:, 1], mean + spread).any()
 
-    assert ["method=rge", "rge", "calibrated", "5", "gaussian", "0.001"] in page.rows
+    [options] = [row for row in page.rows if row[0] == "method=rge" and "calibrated" in row]
+    assert {"rge", "5", "gaussian", "0.001"} < set(options)
     assert len(page.sources) == 12
     assert all(source.startswith("data:image/png") for source in page.sources)
     pdfs = list(Path("runs/grid/report").glob("*.pdf"))
