@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import zo_fed
 from tests.commands import call, finish, lines, losses
 from tests.models import save_tiny
 from tests.specs import spec_of, stored_entries
@@ -179,3 +180,15 @@ def test_a_client_sees_each_example_once_an_epoch_even_if_it_starts_again(tiny):
     for epoch in (batches[:4], batches[4:]):
         assert Counter(chain(*epoch)) == Counter(split.batch(share.tolist()).examples)
     assert batches[0] != batches[4]
+
+
+def test_it_trains_a_plain_module():
+    torch.manual_seed(0)
+    inputs = torch.randn(400, 10)
+    pairs = list(zip(inputs, inputs[:, :3].argmax(1), strict=True))
+    model = torch.nn.Sequential(torch.nn.Linear(10, 32), torch.nn.ReLU(), torch.nn.Linear(32, 3))
+    options = {"method": "fast", "iterations": 40, "num_pert": 8, "probed_layers": 2}
+    loss = torch.nn.CrossEntropyLoss(reduction="none")
+    run = zo_fed.train(model, loss, pairs[:300], pairs[300:], **options)
+    assert run.evaluations[0]["accuracy"] < 0.6
+    assert run.evaluations[-1]["accuracy"] > 0.85

@@ -29,6 +29,7 @@ RERUN_EXACTLY = [
 REPLAY_EXACTLY = [
     f"{ASYNC} --commit-replies=1 --momentum=0.5",
     f"{ASYNC} --compression=quantization --optimizer=adam --final-num-pert=5",
+    f"{ASYNC} --commit-replies=1 --method=fast --lr=0.1",
     "--dp-epsilon=8 --local-update-steps=2 --compression-bits=6",
 ]
 ROUNDS = 12
