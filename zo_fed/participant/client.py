@@ -171,7 +171,7 @@ class Client:
         options = self._probing or ProbeOptions()
         return estimate(
             options.grad_estimate_method,
-            lambda keys, lengths: self._losses_at(keys, lengths),
+            self._losses_at,
             directions.keys(self._spec.seed),
             options.mu,
         )
