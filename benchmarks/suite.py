@@ -22,6 +22,7 @@ from benchmarks.backpropagation import backpropagation
 from benchmarks.runs import print_header, print_row, train
 from benchmarks.suite_tasks import SUITE, UNTOUCHED, answers_of, rows_of, unrelated_loss
 from zo_fed.cli import main as command
+from zo_fed.methods.fast import Fast
 
 STORE = Path(__file__).parent / "results" / "suite.json"
 SEEDS, CHEAPEST = (365, 1, 2), ("trec", "sst2")
@@ -117,14 +118,11 @@ class Suite:
             print(f"\nMean share of the gain in accuracy: {fmean(shares):.1%}")
 
     def seeds(self) -> None:
-        print_header("Task", *(f"Seed {seed}" for seed in SEEDS))
+        """With the default number of rounds, so that the machine's speed plays no part."""
+        print_header("Task", *(f"Seed {seed}" for seed in SEEDS), "Skewed by label")
+        cases = [*({"seed": seed} for seed in SEEDS), {"seed": SEEDS[0], **SKEWED}]
         for task in (task for task in CHEAPEST if task in self.tasks):
-            print_row(task, *(f"{self.fast(task, seed=seed)['accuracy']:.1%}" for seed in SEEDS))
-
-    def skew(self) -> None:
-        print_header("Task", "Even clients", "Dirichlet 0.1")
-        for task in (task for task in CHEAPEST if task in self.tasks):
-            runs = (self.fast(task, seed=SEEDS[0], **split) for split in ({}, SKEWED))
+            runs = [self.fast(task, iterations=Fast.defaults["iterations"], **c) for c in cases]
             print_row(task, *(f"{run['accuracy']:.1%}" for run in runs))
 
     def parts(self) -> None:
@@ -137,7 +135,7 @@ class Suite:
             )
 
 
-PARTS = ("table", "seeds", "skew", "parts")
+PARTS = ("table", "seeds", "parts")
 
 
 def main() -> None:

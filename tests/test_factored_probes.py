@@ -80,7 +80,7 @@ def test_some_of_the_reads_give_what_they_do_among_all():
 
 
 def test_partial_passes_are_counted_by_their_multiply_adds(monkeypatch):
-    monkeypatch.setattr("zo_fed.engine.kernels._ONEDNN", set())  # which the counter cannot see
+    monkeypatch.setattr("zo_fed.engine.kernels._ONEDNN", {})  # which the counter cannot see
     model = tiny_model(hidden_size=256, ffn_dim=1024)
     batch = Batch([Example(tuple(range(first, first + 9)), (0,)) for first in (10, 30)], (3, 4))
 

@@ -73,7 +73,7 @@ class Costs:
                 number = names.index(layer.name)
                 after, stage = sum(sizes[number + 1 :]), self._products[number][0].stage
                 again = sum(size for p, size in self._products if p.stage >= stage) - after
-                work += reads * (len(layer.outputs) * after + again)
+                work += reads * ((len(layer.outputs) + 1) * after + again)
         return float(work / self._unit(batch))
 
     def _work(self, batch: Batch, tokens: float, reads: float, first_stage: int = 0) -> float:

@@ -12,6 +12,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from zo_fed.engine.attention import Memory, PackedAttention, ReadAttention
 from zo_fed.engine.costs import Costs
@@ -66,7 +67,7 @@ class FactoredProber:
         del logits
 
         at_reads = Pass(overlay, packed.of_reads(), ReadAttention(packed, memory), range(0))
-        copies = max(1, self._hardware.budget // self._costs.probe_size(packed))
+        copies = max(1, self._hardware.budget // self._costs.probe_size(packed) - 1)
         tokens = packed.lanes[packed.owners >= 0]  # with a shared prefix once for each example
         factors = []
         for layer in probes.layers:
@@ -74,11 +75,13 @@ class FactoredProber:
             sizes = recording.sizes[product.stage if product.joins_stream else layer.name]
             lengths = probes.mu * sizes[reads].clamp(min=_SMALLEST_SIZE)
             slopes = [gradient.new_zeros(0, len(reads))]
-            for first in range(0, len(layer.outputs), copies):
-                nudge = Nudge(layer.name, layer.outputs[first : first + copies], lengths)
-                self._run_from(product.stage, at_reads, recording, nudge)
-                change = nudge.last_hidden.sub_(recording.last_hidden)
-                slopes.append(change.mul_(gradient).sum(-1) / lengths)
+            for vectors in layer.outputs.tensor_split(-(-len(layer.outputs) // copies) or 1):
+                if len(vectors):
+                    # The first copy gets zeros. Below float32, each pass needs its own.
+                    nudge = Nudge(layer.name, pad(vectors, (0, 0, 1, 0)), lengths)
+                    self._run_from(product.stage, at_reads, recording, nudge)
+                    change = nudge.last_hidden[1:].sub_(nudge.last_hidden[0])
+                    slopes.append(change.mul_(gradient).sum(-1) / lengths)
             inputs = recording.inputs[layer]
             factors.append(
                 layer_factors(torch.cat(slopes).T, inputs[reads], inputs[tokens], sizes[tokens])

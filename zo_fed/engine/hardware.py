@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from zo_fed.engine import cpu_features
 from zo_fed.engine.options import Dtype, HardwareOptions
 from zo_fed.engine.process_group import ProcessGroup
 from zo_fed.errors import InputError, RunError
@@ -31,6 +32,10 @@ class Hardware:
     device: torch.device = CPU
     # Of the matrix products. Everything between them is float32.
     dtype: torch.dtype = torch.float32
+    # Whether the products with the base weights are in int8, and whether those of factored probes
+    # are in any case. Those only measure slopes, which int8 changes by a few percent.
+    int8: bool = False
+    int8_nudges: bool = False
     # Bytes for the activations of one pass.
     budget: int = 64 * 2**20
     # One kernel for all directions, which suits a GPU, instead of one buffer that stays in cache.
@@ -80,6 +85,7 @@ def choose_hardware(
     return Hardware(
         device,
         getattr(torch, dtype),
+        int8_nudges=on_cpu and cpu_features.INT8,
         budget=budget,
         batched=options.compile or not (on_cpu or options.offload),
         workers=min(threads, _MOST_WORKERS) if side_by_side else 1,

@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from zo_fed.engine import cpu_features
+
 # The precisions in which oneDNN's fused product is used. With AVX2 alone it is a fifth slower than
 # the default BLAS, and with GELU half as fast.
-_ONEDNN: set[torch.dtype] = set()
-if torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_f"):
-    _ONEDNN.add(torch.float32)
-    if torch.cpu.get_capabilities().get("avx512_bf16"):
-        _ONEDNN.add(torch.bfloat16)
+_ONEDNN = {torch.float32: cpu_features.AVX512, torch.bfloat16: cpu_features.BFLOAT16}
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,17 @@ class Activation:
     algorithm: str = ""
 
 
+def _gelu_tanh(x: Tensor) -> Tensor:
+    if not x.is_cpu or x.dtype != torch.float32:
+        return functional.gelu(x, approximate="tanh")
+    # The same function through a sigmoid, which takes a CPU under half the time of tanh.
+    slope = (8 / torch.pi) ** 0.5
+    inner = (x * x).mul_(0.044715 * slope).add_(slope)
+    return x.mul_(inner.mul_(x).sigmoid_())
+
+
 IDENTITY = Activation(lambda x: x, "none")
-_GELU_TANH = Activation(partial(functional.gelu, approximate="tanh"), "gelu", "tanh")
+_GELU_TANH = Activation(_gelu_tanh, "gelu", "tanh")
 # By their names in a Transformers config.
 ACTIVATIONS = {
     "relu": Activation(torch.relu_, "relu"),
@@ -40,7 +47,7 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = IDENTITY
 ) -> Tensor:
     """activation(x weight^T + bias), all in one dtype."""
-    if x.is_cpu and x.dtype in _ONEDNN:
+    if x.is_cpu and _ONEDNN.get(x.dtype):
         # In float32, over twice as fast as the default BLAS on AMD processors.
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
             x, weight, bias, activation.onednn, [], activation.algorithm

@@ -62,6 +62,7 @@ class Leaves:
         self.product_of: dict[str, Product] = {}  # by the name of its weight
         self.stage_of: dict[str, int] = {}  # the first stage that reads each parameter
         self._hardware = hardware
+        self._nudging = replace(hardware, int8=hardware.int8 or hardware.int8_nudges)
         self.config = model.config
 
         blocks, stages = architectures.blocks_of(model), architectures.stages_of(model)
@@ -123,6 +124,8 @@ class Leaves:
         reads = current.pack.reads
         if current.nudge and not current.nudge.applied and product.stage >= current.first_stage:
             y = self._up_to_nudge(product, by_copy, current.nudge)
+        elif current.nudge:
+            y = multiply(product, by_copy, current.overlay, self._nudging)
         elif current.recording:
             y = multiply(product, by_copy, current.overlay, self._hardware)
             current.recording.see_layer(product.weight, x, y)
@@ -138,9 +141,9 @@ class Leaves:
     def _up_to_nudge(self, product: Product, x: Tensor, nudge: Nudge) -> Tensor:
         overlay = self.cursor.current.overlay
         if product.weight != nudge.name:
-            return multiply(product, x[:1], overlay, self._hardware).expand(len(x), -1, -1)
+            return multiply(product, x[:1], overlay, self._nudging).expand(len(x), -1, -1)
         nudge.applied = True
-        y = multiply(replace(product, activation=IDENTITY), x[:1], overlay, self._hardware)
+        y = multiply(replace(product, activation=IDENTITY), x[:1], overlay, self._nudging)
         return product.activation.apply(
             torch.addcmul(y, nudge.vectors[:, None], nudge.lengths[:, None])
         )
@@ -151,8 +154,6 @@ class Leaves:
         if current.nudge:
             current.nudge.last_hidden = x
             return x[..., :0]
-        if current.recording:
-            current.recording.last_hidden = x
         if current.pack.answers is None:
             exact = Hardware(self._hardware.device, batched=False)
             return multiply(Product(self.head), x, current.overlay, exact)

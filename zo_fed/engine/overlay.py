@@ -24,10 +24,13 @@ class Overlay:
         """The probes, if they reach this tensor."""
         return self.probes if self.probes is not None and name in self.probes.names else None
 
+    def moves(self, name: str) -> bool:
+        return self.moved is not None and name in self.moved[1].names
+
     def base(self, name: str, rows: Tensor | None = None) -> Tensor:
         """A tensor, or some of its rows, after the local steps: `[rows, width]`."""
         weight = self.weights.read(name, rows)
-        if self.moved is None or name not in self.moved[1].names:
+        if self.moved is None or not self.moves(name):
             return weight
         change, terms = self.moved
         if rows is not None:

@@ -1,6 +1,6 @@
 """A linear layer's output under every probe, in the cheapest way that the probes allow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,17 +29,15 @@ def multiply(product: Product, x: Tensor, overlay: Overlay, hardware: Hardware) 
     """From `[copies, tokens, in]` to `[copies, tokens, out]`, both in float32."""
     probes = overlay.probing(product.weight)
     if probes is None or product.weight in probes.factored:
-        return _shared(product, x, overlay, hardware.dtype)
+        return _shared(product, x, overlay, hardware)
     return (_batched if hardware.batched else _in_turn)(product, x, overlay, hardware.dtype)
 
 
-def _shared(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:
+def _shared(product: Product, x: Tensor, overlay: Overlay, hardware: Hardware) -> Tensor:
     """One product with the base weights for all copies, then each probe's low-rank correction."""
-    weight = product.oriented(overlay.base(product.weight)).to(dtype)
-    bias = overlay.base(product.bias)[0].to(dtype) if product.bias else None
     probes, bias_probes = overlay.probing(product.weight), overlay.probing(product.bias)
     if probes is None and bias_probes is None:
-        return linear(x.to(dtype), weight, bias, product.activation).float()
+        return _with_base(product, x, overlay, hardware)
 
     inputs, outputs = [], []  # [copies, tokens, rank] and [copies, rank, out]
     if probes is not None:
@@ -49,8 +47,36 @@ def _shared(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -
     if bias_probes is not None and product.bias:
         inputs.append(torch.ones_like(x[..., :1]))
         outputs.append(bias_probes.each(product.bias))
-    y = linear(x.to(dtype), weight, bias).float()
+    y = _with_base(replace(product, activation=IDENTITY), x, overlay, hardware)
     return product.activation.apply(y.baddbmm_(torch.cat(inputs, 2), torch.cat(outputs, 1)))
+
+
+def _with_base(product: Product, x: Tensor, overlay: Overlay, hardware: Hardware) -> Tensor:
+    """A slope is a small difference between copies, which rounding each copy would drown.
+
+    So below float32, the first copy is multiplied whole, and of the others their difference from
+    it. The first's rounding is then common to all, and the rest is relative to the difference.
+    """
+    bias = overlay.base(product.bias)[0] if product.bias else None
+    if hardware.int8 and not overlay.moves(product.weight):
+        matrix = overlay.weights.in_int8(product.weight)
+        return product.activation.apply(matrix.times(x, bias))
+    dtype = hardware.dtype
+    weight = product.oriented(overlay.base(product.weight)).to(dtype)
+    if dtype == torch.float32 or len(x) == 1:
+        bias = None if bias is None else bias.to(dtype)
+        return linear(x.to(dtype), weight, bias, product.activation).float()
+    differences, scales = x[1:] - x[0], None
+    if dtype == torch.float16:  # in which small differences would underflow
+        scales = differences.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
+        differences /= scales
+    rows = torch.empty_like(x, dtype=dtype)
+    rows[0], rows[1:] = x[0], differences
+    y = linear(rows, weight).float()
+    if bias is not None:
+        y[0] += bias
+    (y[1:] if scales is None else y[1:].mul_(scales)).add_(y[0])
+    return product.activation.apply(y)
 
 
 def _in_turn(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:

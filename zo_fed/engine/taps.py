@@ -14,8 +14,6 @@ from zo_fed.zo.factors import LayerFactors
 class Recording:
     """It keeps whole activations only at the reads, and of other tokens a few numbers each."""
 
-    last_hidden: Tensor  # [1, reads, width]
-
     def __init__(self, layers: Sequence[LayerVectors], reads: Tensor) -> None:
         self._layers, self._reads = layers, reads
         # Each token's input to a layer, along the input vectors: [tokens, columns].

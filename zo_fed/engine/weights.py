@@ -1,6 +1,7 @@
 """A replica's weights, and the update rules that write them."""
 
 import copy
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.kernels import linear
+from zo_fed.engine.quantized import Int8Matrix
 from zo_fed.engine.workers import spread
 from zo_fed.zo.directions import DirectionSpace, DrawnTerms, Summable, as_matrix
 from zo_fed.zo.terms import Array, DirectionKeys, Rule
@@ -32,6 +34,9 @@ class Weights:
         self.buffers: dict[str, Tensor] = {}  # momentum; empty until a step has some
         self._moments: dict[str, tuple[Tensor, Tensor]] = {}
         self._adam_steps = 0
+        self._int8: dict[str, Int8Matrix] = {}
+        self._lock = threading.Lock()
+        self._transposed = {f"{n}.weight" for n, m in model.named_modules() if type(m).__name__ == "Conv1D"}
         for name, parameter in model.named_parameters():
             self.exact[name] = self.working[name] = parameter.data.view(as_matrix(parameter.shape))
             if parameter.is_cpu:
@@ -47,11 +52,20 @@ class Weights:
         weight = self.working[name]
         return (weight if rows is None else weight[rows.to(weight.device)]).to(self._device)
 
+    def in_int8(self, name: str) -> Int8Matrix:
+        """A linear layer's matrix, rounded anew after each write."""
+        with self._lock:
+            if name not in self._int8:
+                weight = self.read(name)
+                oriented = weight.T if name in self._transposed else weight
+                self._int8[name] = Int8Matrix(oriented, self._device)
+            return self._int8[name]
+
     def fork(self, names: Collection[str]) -> "Weights":
         """A copy in which SGD may write these tensors. It shares the others."""
         forked = copy.copy(self)
         # SGD replaces a buffer, and never writes one. `working` keeps its ties to `exact`.
-        forked.buffers = dict(self.buffers)
+        forked.buffers, forked._int8 = dict(self.buffers), dict(self._int8)
         copies = {id(t[name]): t[name] for t in (self.exact, self.working) for name in names}
         copies = {key: tensor.clone() for key, tensor in copies.items()}
         forked.exact, forked.working = (
@@ -145,6 +159,7 @@ class Weights:
     def _write_each(self, write: Callable[[str], None], names: Iterable[str]) -> None:
         def whole(name: str) -> None:
             write(name)
+            self._int8.pop(name, None)
             if self.working[name] is not self.exact[name]:
                 self.working[name].copy_(self.exact[name])
 

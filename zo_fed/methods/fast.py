@@ -34,8 +34,8 @@ class Fast(Method):
     class Options(Section):
         """Factored probes"""
 
-        num_pert: int = option(32, "Probes of each probed layer.", ge=1)
-        num_inputs: int = option(46, "Input vectors in each probed layer.", ge=1, le=1024)
+        num_pert: int = option(16, "Probes of each probed layer.", ge=1)
+        num_inputs: int = option(88, "Input vectors in each probed layer.", ge=1, le=1024)
         probed_layers: int = option(6, "Layers that a round probes and trains.", ge=1, le=DEEPEST)
         mu: float = option(0.02, "Length of a probe, as a share of the activations.", ge=1e-4, le=1)
 
