@@ -22,7 +22,6 @@ from benchmarks.backpropagation import backpropagation
 from benchmarks.runs import print_header, print_row, train
 from benchmarks.suite_tasks import SUITE, UNTOUCHED, answers_of, rows_of, unrelated_loss
 from zo_fed.cli import main as command
-from zo_fed.methods.fast import Fast
 
 STORE = Path(__file__).parent / "results" / "suite.json"
 SEEDS, CHEAPEST = (365, 1, 2), ("trec", "sst2")
@@ -118,11 +117,11 @@ class Suite:
             print(f"\nMean share of the gain in accuracy: {fmean(shares):.1%}")
 
     def seeds(self) -> None:
-        """With the default number of rounds, so that the machine's speed plays no part."""
+        """With a fixed number of rounds, so that the machine's speed plays no part."""
         print_header("Task", *(f"Seed {seed}" for seed in SEEDS), "Skewed by label")
         cases = [*({"seed": seed} for seed in SEEDS), {"seed": SEEDS[0], **SKEWED}]
         for task in (task for task in CHEAPEST if task in self.tasks):
-            runs = [self.fast(task, iterations=Fast.defaults["iterations"], **c) for c in cases]
+            runs = [self.fast(task, iterations=60, **c) for c in cases]
             print_row(task, *(f"{run['accuracy']:.1%}" for run in runs))
 
     def parts(self) -> None:

@@ -60,8 +60,9 @@ class Fast(Method):
     gain = 8.0
     # Damping, in mean eigenvalues of the examples' Gram matrix.
     damping = 0.7
-    # What is added to the inputs' covariance before whitening, in median eigenvalues.
-    ridge = 1.0
+    # What is added to the inputs' covariance before whitening, in median eigenvalues. Only the
+    # few large ones are then evened out; with less, long runs harm inputs that they have not seen.
+    ridge = 10.0
     # The most that a step changes the layers' outputs, as a share of the activations' size.
     trust = 0.14
     # The anchors' length, against the examples', on a client whose examples all pull one way.
