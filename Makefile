@@ -31,8 +31,9 @@ benchmark: $(VENV)/.ready
 # Needs no network, so it installs nothing: it uses the environment that is there.
 gpu: RUN = $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON))
 gpu:
-	$(RUN) -m pytest -m gpu
+	$(RUN) -m pytest -m gpu tests/test_devices.py tests/test_process_groups.py
 	$(RUN) -m benchmarks.speed --device cuda
+	$(RUN) -m benchmarks.memory --device cuda --only RGE
 
 options: $(VENV)/.ready
 	$(BIN)/python docs/options.py > docs/options.md

@@ -1,9 +1,11 @@
 """Models and data that need no network. Speed depends on shapes alone, not on values."""
 
+import json
 import random
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -14,10 +16,19 @@ SHAPES = {
         {"hidden_size": 1024, "ffn_dim": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
         | {"word_embed_proj_dim": 512, "do_layer_norm_before": False},
     ),
-    "opt-1.3b": (
-        "opt",
-        {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32},
-    ),
+    **{
+        name: (
+            "opt",
+            {"hidden_size": width, "ffn_dim": 4 * width, "num_hidden_layers": depth}
+            | {"num_attention_heads": heads},
+        )
+        for name, width, depth, heads in (
+            ("opt-1.3b", 2048, 24, 32),
+            ("opt-6.7b", 4096, 32, 32),
+            ("opt-13b", 5120, 40, 40),
+            ("opt-30b", 7168, 48, 56),
+        )
+    },
 }
 WORDS = [f"w{number}" for number in range(20_000)]
 
@@ -28,9 +39,27 @@ def random_model(shape: str, folder: Path, reading_as: str | None = None) -> str
     config = AutoConfig.for_model(kind, **settings)
     tokenizer = AutoTokenizer.from_pretrained(reading_as) if reading_as else _random_tokenizer()
     config.vocab_size = max(config.vocab_size, len(tokenizer))
-    AutoModelForCausalLM.from_config(config, dtype=torch.float16).save_pretrained(folder)
+    _save_random_weights(config, folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def _save_random_weights(config, folder: Path) -> None:
+    """In float16, one file for each tensor, so that a model need not fit into memory."""
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+    outline.config.save_pretrained(folder)
+    pool = torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0)).mul_(0.02).half()
+    files = {}
+    for number, (name, parameter) in enumerate(outline.named_parameters()):
+        size = parameter.numel()
+        values = pool.roll(4099 * number).repeat(-(-size // len(pool)))[:size]
+        if parameter.dim() == 1 and name.endswith("weight"):  # a norm's
+            values = values + 1
+        files[name] = f"{number}.safetensors"
+        save_file({name: values.view(parameter.shape)}, folder / files[name], {"format": "pt"})
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def _random_tokenizer() -> PreTrainedTokenizerFast:

@@ -1,21 +1,15 @@
 """The work around a round, for `python -m benchmarks.speed`. Each part returns its table cell."""
 
 import asyncio
-import ctypes
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
-import torch
 
 from benchmarks.bounds import Stock, seconds
-from benchmarks.fixtures import random_data, random_model
 from benchmarks.load import answer
-from benchmarks.runs import peak_megabytes, train
+from benchmarks.runs import train
 from benchmarks.specs import given_of, rge_entry, spec_of
 from zo_fed.config.local import Local
 from zo_fed.engine.hardware import choose_hardware
@@ -33,10 +27,10 @@ from zo_fed.tasks.shares import Shares
 from zo_fed.tasks.splits import validation_batches, validation_split
 
 
-def load(model: str, offload: bool = False, **options) -> Replica:
+def load(model: str, **options) -> Replica:
     spec = spec_of(large_model=model, **options)
     keep_freed_memory()  # as the command line does
-    return Replica(spec, choose_hardware(spec.model_dtype, Local(device="cpu", offload=offload)))
+    return Replica(spec, choose_hardware(spec.model_dtype, Local(device="cpu")))
 
 
 def scoring(reference: dict, folder: Path) -> str:
@@ -88,37 +82,28 @@ def masters_cost(reference: dict, folder: Path) -> str:
     return f"{own / rounds * 1e3:.2f} ms, and {sum(writing) / rounds * 1e3:.1f} ms to write"
 
 
-def offloading(reference: dict, folder: Path) -> str:
-    """What a device would hold: the half-precision weights, and the growth during a round."""
-    model, data = random_model("opt-1.3b", folder / "model"), random_data(folder / "data")
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
-        ours, theirs = (
-            fresh.submit(_footprint, model, data, own).result() for own in (True, False)
-        )
-    return f"{ours:.0f} MB; inference {theirs:.0f} MB, {ours / theirs:.2f}x"
+def probes_in(dtype: str, options: dict, reference: dict, folder: Path) -> str:
+    """A round's time and a batch's slopes, against float32's."""
+    options = {"lr": 1e-6, "num_pert": 10} | options
+    times, slopes = [], []
+    for own in ("float32", dtype):
+        replica = load(reference["large_model"], model_dtype=own, **options)
+        spec = replica.spec
+        shares = Shares(spec, reference["data_dir"], replica.learner.tokenizer)
+        workspace = Workspace.of(spec, replica, shares)
 
+        def play(round: int, workspace: Workspace = workspace) -> np.ndarray:
+            directions = workspace.method.directions(round, 0)
+            clients = (Client(workspace, id, Plan(round, 1e-6)) for id in range(2))
+            measured = np.hstack([client.probe(directions)[1] for client in clients])
+            workspace.replica.apply([rge_entry(workspace.spec, round, measured.mean(axis=1))])
+            return measured
 
-def _footprint(model: str, data: Path, ours: bool) -> float:
-    if ours:
-        replica = load(model, offload=True, model_dtype="bfloat16", lr=1e-6)
-        spec, weights = replica.spec, replica.weights.working.values()
-        workspace = Workspace.of(spec, replica, Shares(spec, data, replica.learner.tokenizer))
-
-        def work() -> None:
-            plan = Plan(1, spec.lr)
-            [slopes] = workspace.method.measure(Client(workspace, 0, plan), plan)
-            replica.apply([rge_entry(spec, 1, slopes)])
-    else:
-        stock = Stock(model, "bfloat16", "cpu")
-        weights = list(stock.model.parameters())
-        work = partial(stock.forward, Shares(spec_of(), data, stock.tokenizer).batch(1, 0, 0))
-    ctypes.CDLL(None).malloc_trim(0)  # or memory freed while loading would hide the growth
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = psutil.Process().memory_info().rss / 1e6
-    with torch.no_grad():
-        work()
-    return sum(weight.nbytes for weight in weights) / 1e6 + peak_megabytes() - before
+        slopes.append(play(1).ravel())
+        times.append(seconds(lambda play=play: [play(round) for round in (2, 3)]))
+    error = np.linalg.norm(slopes[1] - slopes[0]) / np.linalg.norm(slopes[0])
+    alike = np.corrcoef(slopes)[0, 1]
+    return f"{times[0] / times[1]:.2f}x; slopes within {error:.1%}, correlation {alike:.3f}"
 
 
 PARTS = {
@@ -128,5 +113,9 @@ PARTS = {
     "Catching up 2,000 rounds: Rademacher": partial(catching_up, "rademacher"),
     "Catching up 2,000 rounds: rank 1": partial(catching_up, "lowrank"),
     "The master's cost a round": masters_cost,
-    "Device memory with `--offload`, opt-1.3b's shapes": offloading,
+    "int8 against float32: LoRA": partial(probes_in, "int8", {"lora": True}),
+    "int8 against float32: rank 1": partial(probes_in, "int8", {"perturbation": "lowrank"}),
+    "bfloat16 against float32: rank 1, mu 1e-4": partial(
+        probes_in, "bfloat16", {"perturbation": "lowrank", "mu": 1e-4}
+    ),
 }

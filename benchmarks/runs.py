@@ -70,10 +70,7 @@ def peak_megabytes(pid: int | str = "self") -> float:
 
 def machine(device: str) -> str:
     if device == "cpu":
-        capabilities = torch.cpu.get_capabilities()
-        name = (
-            f"{capabilities.get('cpu_name', platform.machine())}, {torch.get_num_threads()} cores"
-        )
+        name = f"{platform.machine()}, {torch.get_num_threads()} cores"
         name += f", {torch.backends.cpu.get_cpu_capability()}"
     else:
         name = torch.cuda.get_device_name(device)

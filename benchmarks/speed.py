@@ -37,10 +37,12 @@ CPU_CASES = {
     "bfloat16": (16, {"model_dtype": "bfloat16"}),
 }
 GPU_CASES = {
-    "reference": (2000, {"model_dtype": "float16"}),
-    "opt-1.3b shapes": (100, {"model_dtype": "float16", "large_model": "opt-1.3b"}),
-    "low rank": (2000, {"model_dtype": "float16", "perturbation": "lowrank"}),
-    "compiled": (2000, {"model_dtype": "float16", "compile": True}),
+    "reference": (200, {"model_dtype": "float16"}),
+    "reference, fused kernels": (2000, {"model_dtype": "float16", "fused_kernels": True}),
+    "opt-1.3b shapes, fused kernels": (
+        30,
+        {"model_dtype": "float16", "large_model": "opt-1.3b", "fused_kernels": True},
+    ),
 }
 
 stock_model = lru_cache(maxsize=1)(Stock)

@@ -1,21 +1,25 @@
 import os
+from contextlib import suppress
 from functools import cache
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests import commands
 from tests.models import save_reader, save_tiny
 from tests.roles import Roles
 from tests.specs import forget_plugins
 from zo_fed.engine import hardware
-from zo_fed.engine.hardware import CPU
 from zo_fed.errors import RunError
 from zo_fed.models.loading import load_model
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # `make gpu` runs without the development packages
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+    )
+    settings.load_profile("seeded")
 
 PREFERRED, SUBSTITUTE = "facebook/opt-125m", "distilbert/distilgpt2"
 # Small kernels gain nothing from more threads, and spin badly beside the tests' own processes.
@@ -27,7 +31,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 @cache
 def pretrained_name():
     try:
-        load_model(PREFERRED, CPU)
+        load_model(PREFERRED)
     except RunError:
         return SUBSTITUTE
     return PREFERRED

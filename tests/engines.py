@@ -25,11 +25,12 @@ LENGTHS = np.array([0.0, 0.02, -0.03])
 class Bench:
     def __init__(self, model, family="gaussian", rank=1, only="", isolated=False, **hardware):
         self.hardware = Hardware(**hardware)
-        own = copy.deepcopy(model).to(self.hardware.home)
+        own = copy.deepcopy(model).to(self.hardware.device)
         self.trained = {name: p for name, p in model.named_parameters() if only in name}
         shapes = {name: p.shape for name, p in self.trained.items()}
         self.space = DirectionSpace(Family(family, rank), shapes, self.hardware.device)
         self.weights = Weights(own, self.hardware)
+        self.weights.prepare_to_train(self.trained)
         self.engine = Engine(own, self.weights, self.hardware, isolated)
 
     def losses(self, batch, keys=KEYS, lengths=LENGTHS, **options):

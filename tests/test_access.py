@@ -209,7 +209,7 @@ def test_a_master_cannot_choose_files_or_unbounded_work(tiny, changes, message):
     ("config", "message"),
     [
         ({"num_hidden_layers": 10**9}, "has over 512 blocks"),
-        ({"ffn_dim": 10**11}, r"needs [\d,]+ GB"),
+        ({"ffn_dim": 10**11}, r"needs [\d,.]+ GB"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "does not load"),
     ],
 )

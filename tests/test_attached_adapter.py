@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests import stock
 from tests.commands import call, lines
 from tests.models import save_tiny, tiny_model
-from zo_fed.engine.hardware import CPU
 from zo_fed.models.loading import load_model, load_tokenizer
 from zo_fed.models.pins import fingerprint
 from zo_fed.tasks.catalog import TASKS
@@ -63,5 +62,5 @@ def test_a_run_starts_from_the_stock_model_and_exports_what_it_scored(
 @pytest.mark.parametrize("options", [[], ["--lora"]])
 def test_a_run_with_the_unmerged_fingerprint_of_release_0_1_exports_too(flags, options):
     save_with_adapter(["q_proj", "fc1"])
-    unmerged = fingerprint(load_model("model", CPU), load_tokenizer("model"))
+    unmerged = fingerprint(load_model("model"), load_tokenizer("model"))
     train_and_export(flags, f"--fingerprint={unmerged}", "--trainable=lora_B", *options)

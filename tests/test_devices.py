@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import zo_fed
+from benchmarks.traffic import OnDevice
 from tests.commands import ROOT, call, finish, losses
 from tests.engines import KEYS, LENGTHS, Bench, linear_layers, random_batch
 from tests.models import tiny_model
@@ -24,25 +24,6 @@ from zo_fed.zo.update import Trajectory
 
 CUDA = torch.device("cuda")
 STEP = Trajectory(0.9, 0.1).step(KEYS, np.array([1, -2, 3.0]) / 3, 0.01)
-
-
-class OnDevice(TorchDispatchMode):
-    """Lets the `meta` device stand in for a GPU, and counts the host's waits for it."""
-
-    waits = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        tensors = [a for a in torch.utils._pytree.tree_leaves(args) if isinstance(a, torch.Tensor)]
-        if (
-            operation is torch.ops.aten._to_copy.default
-            or operation.overloadpacket is torch.ops.aten.to
-        ):
-            target = (kwargs or {}).get("device")
-            if args[0].is_meta and target == torch.device("cpu"):
-                self.waits += 1
-                return torch.zeros(args[0].shape, dtype=args[0].dtype)
-        assert len({t.device for t in tensors if t.dim()}) <= 1, operation
-        return operation(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("case", ["opt-350m", "gpt2", "gemma3"])
@@ -137,7 +118,8 @@ def test_a_run_computes_without_tf32_and_gives_its_caller_the_settings_back(tiny
         ({"batched": True}, 1e-4),
         ({"batched": True, "dtype": torch.float16}, 1e-2),
         ({"batched": True, "dtype": torch.bfloat16}, 1e-1),
-        ({"offload": True, "dtype": torch.float16}, 1e-2),
+        ({"batched": True, "fused": True}, 1e-4),
+        ({"batched": True, "fused": True, "dtype": torch.float16}, 1e-2),
     ],
 )
 def test_a_gpu_measures_what_the_cpu_does(case, family, mode, tolerance):
@@ -171,11 +153,13 @@ def test_cuda_graphs_measure_what_the_cpu_does():
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gaussian", "rademacher", "lowrank"])
 @pytest.mark.parametrize("count", [5, 2000])
-def test_a_gpu_replays_to_the_cpus_weights(family, count):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_gpu_replays_to_the_cpus_weights(family, count, fused):
     model, keys = tiny_model(), direction_keys(0, 1, 0, count)
-    gpu, cpu = Bench(model, family, device=CUDA), Bench(model, family)
+    gpu, cpu = Bench(model, family, device=CUDA, fused=fused), Bench(model, family)
     for bench in (gpu, cpu):
-        bench.weights.advance(STEP.step(keys, np.ones(count) / count, 0.1), bench.space)
+        for start in (STEP, Trajectory(0, 0.1)):
+            bench.weights.advance(start.step(keys, np.ones(count) / count, 0.1), bench.space)
     torch.testing.assert_close(gpu.weights.exact, cpu.weights.exact, check_device=False)
 
 
@@ -186,6 +170,7 @@ def test_a_gpu_replays_to_the_cpus_weights(family, count):
         "--dataset=copa --optimizer=adam",
         "--dataset=squad --method=hiso --max-new-tokens=4",
         "--dataset=cb --lora",
+        "--dataset=cb --lora --model-dtype=int8",
         "--dataset=cb --method=fedadam",
         f"--dataset=rings --plugin={ROOT}/examples/own_model.py",
     ],
@@ -203,7 +188,7 @@ def test_tasks_and_pieces_on_a_gpu_equal_the_cpus(reader, tmp_path, piece):
     ]
     for device in ("cuda", "cpu"):
         assert call("simulate", *run, "--mu=0.01", "--device", device, "--output-dir", device) == 0
-    assert losses("cuda") == pytest.approx(losses("cpu"), abs=1e-3)
+    assert losses("cuda") == pytest.approx(losses("cpu"), abs=1e-2 if "int8" in piece else 1e-3)
 
 
 @pytest.mark.gpu

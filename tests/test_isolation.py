@@ -112,7 +112,7 @@ def effect(monkeypatch):
 @pytest.mark.parametrize(("size", "mu"), [(1e7, 1e-2), (1, 1e-4)])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_no_text_moves_a_private_release_beyond_the_bound(effect, monkeypatch, size, mu, dtype):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_fp16": True})
+    monkeypatch.setattr("zo_fed.engine.cpu_features.FLOAT16", True)
     tokenizer = tiny_tokenizer()
     tokenizer.save_pretrained("model")
     poisoned("opt-350m", size, tokenizer.unk_token_id).save_pretrained("model")
@@ -151,7 +151,7 @@ def test_nor_does_a_pair_if_the_forward_mixes_a_batch(effect, kind):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_private_module_run_without_noise_or_clipping_is_the_plain_run(monkeypatch, dtype):
     monkeypatch.setattr("zo_fed.stages.privacy.discrete_gaussian", lambda _: 0)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr("zo_fed.engine.cpu_features.BFLOAT16", True)
     options = {"num_clients": 1, "iterations": 2, "lr": 0.1, "mu": 0.1, "train_batch_size": 8}
     options |= {"model_dtype": dtype, "device": "cpu", "quiet": True}
     weights = []

@@ -155,7 +155,7 @@ def test_a_model_with_files_missing_is_named(flags, tmp_path, capsys, pattern, m
         ("--max-length=65", "over the model's 64 positions"),
         ("--num-clients=401", "more than the 400 training examples"),
         ("--device=cuda:99", "CUDA devices"),
-        ("--offload", "needs --model-dtype=float16"),
+        ("--model-dtype=int8", "would have no effect, as every matrix is trained"),
     ],
 )
 def test_options_that_the_model_or_machine_rules_out_leave_the_folder_free(

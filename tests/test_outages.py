@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from tests.commands import call, free_port
-from zo_fed.engine.hardware import CPU
 from zo_fed.errors import RunError
 from zo_fed.models.loading import load_model, load_tokenizer
 
@@ -77,7 +76,7 @@ def test_only_an_outage_is_worth_another_attempt(server, hub_at, capsys, failure
 
 
 @pytest.mark.parametrize(("failure", "status"), [((503, ""), 1), ((404, "EntryNotFound"), 2)])
-@pytest.mark.parametrize("load", [lambda name: load_model(name, CPU), load_tokenizer])
+@pytest.mark.parametrize("load", [lambda name: load_model(name), load_tokenizer])
 def test_an_outage_after_the_config_is_not_a_missing_file(
     server, hub_at, tiny, load, failure, status
 ):

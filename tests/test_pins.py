@@ -11,13 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.commands import call
 from tests.models import CASES, save_reader, save_tiny
-from zo_fed.engine.hardware import CPU
 from zo_fed.models.loading import load_model, load_tokenizer
 from zo_fed.models.pins import pins
 
 
 def pins_of(name):
-    return pins(load_model(name, CPU), load_tokenizer(name))
+    return pins(load_model(name), load_tokenizer(name))
 
 
 @pytest.mark.parametrize("case", [*CASES, "distilbert/distilgpt2"])
@@ -76,7 +75,7 @@ def test_a_tokenizers_rules_are_pinned(file, change, name):
 
 
 def test_the_chat_template_is_pinned_and_using_a_tokenizer_changes_nothing():
-    model, tokenizer = load_model(save_tiny("model"), CPU), load_tokenizer("model")
+    model, tokenizer = load_model(save_tiny("model")), load_tokenizer("model")
     before = pins(model, tokenizer)
     tokenizer(["a good film", "bad"], padding=True, truncation=True, max_length=3)
     tokenizer.chat_template = "{{ messages }}"

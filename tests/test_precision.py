@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engines import KEYS, Bench, random_batch
+from tests.engines import KEYS, Bench, linear_layers, random_batch
 from tests.models import tiny_model
 from tests.specs import direction_keys, spec_of
 from zo_fed.config.local import Local
-from zo_fed.engine.hardware import CPU, choose_hardware
+from zo_fed.engine.hardware import choose_hardware
 from zo_fed.engine.sketch import sketch
 from zo_fed.models.loading import load_model, load_tokenizer
 from zo_fed.tasks.shares import Shares
@@ -23,10 +23,9 @@ def flat(tensors):
     return torch.cat([tensor.flatten().double() for tensor in tensors.values()])
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("offload", [False, True])
-def test_small_steps_survive_half_precision(dtype, offload):
-    bench = Bench(tiny_model(), dtype=dtype, offload=offload)
+@pytest.mark.parametrize("storage", ["float16", "bfloat16", "int8", "nf4"])
+def test_small_steps_survive_any_precision(storage):
+    bench = Bench(tiny_model(), storage=storage)
     start, expected = flat(bench.weights.exact), 0
     for round in range(200):
         keys = direction_keys(0, round, 0, 1)
@@ -34,8 +33,6 @@ def test_small_steps_survive_half_precision(dtype, offload):
         terms = bench.space.terms(keys, np.ones(1))
         expected -= 2e-6 * flat({name: terms.each(name) for name in bench.weights.exact})
     assert (flat(bench.weights.exact) - start - expected).norm() < 0.005 * expected.norm()
-    for name, working in bench.weights.working.items():
-        assert torch.equal(working, bench.weights.exact[name].to(working.dtype))
 
 
 def test_decay_far_below_float32s_resolution_is_not_lost():
@@ -64,7 +61,7 @@ def test_measuring_leaves_the_weights_bit_identical(dtype, family, batched):
 
 @pytest.mark.parametrize("case", ["opt-350m", "gpt2", "gemma3"])
 @pytest.mark.parametrize("family", ["gaussian", "lowrank"])
-@pytest.mark.parametrize("mode", [{}, {"batched": True}, {"offload": True}])
+@pytest.mark.parametrize("mode", [{}, {"batched": True}])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-2), (torch.bfloat16, 8e-2)])
 def test_half_precision_is_near_float32_without_being_it(case, family, mode, dtype, tolerance):
     model, batch = tiny_model(case), random_batch()
@@ -78,7 +75,7 @@ def test_a_pretrained_models_slopes_survive_half_precision(pretrained, monkeypat
         return linear(x.float(), weight.float(), bias if bias is None else bias.float()).to(x.dtype)
 
     monkeypatch.setattr(torch.nn.functional, "linear", as_a_gpu_does)
-    model = load_model(pretrained, CPU)
+    model = load_model(pretrained)
     spec = spec_of(dataset="demo", train_batch_size=4)
     batch = Shares(spec, None, load_tokenizer(pretrained)).batch(1, 0, 0)
     slopes = []
@@ -93,8 +90,45 @@ def test_a_pretrained_models_slopes_survive_half_precision(pretrained, monkeypat
     assert 0.8 < bfloat16 < float16
 
 
+@pytest.mark.parametrize(
+    ("mode", "error"),
+    [
+        ({"dtype": torch.bfloat16}, 0.05),
+        ({"dtype": torch.float16}, 0.01),
+        ({"int8": True}, 0.1),
+    ],
+)
+@pytest.mark.parametrize(("family", "only"), [("lowrank", ""), ("gaussian", "1.ln_1")])
+@pytest.mark.parametrize(("mu", "budget"), [(1e-4, 2**26), (1e-3, 2**16)])
+def test_rounding_only_differences_keeps_small_slopes(mode, error, family, only, mu, budget):
+    """The small budget divides the probes among passes."""
+    model, batch, keys = tiny_model("gpt2"), random_batch(), direction_keys(0, 1, 0, 12)
+    rough, exact = (
+        forward(lambda *p, b=bench: b.losses(batch, *p), keys, mu * (10 if only else 1))[1]
+        for bench in (
+            Bench(model, family, only=only, budget=budget, **mode),
+            Bench(model, family, only=only),
+        )
+    )
+    assert 0 < np.linalg.norm(rough - exact) < error * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("case", ["opt", "gpt2", "gemma3"])
+def test_factored_probes_in_int8_follow_the_weights_and_keep_the_margins(case):
+    model, batch = tiny_model(case), random_batch()
+    benches = Bench(model, int8_nudges=True), Bench(model)
+    for _ in range(2):
+        rough, exact = (bench.factors(batch, linear_layers(model), 0.02) for bench in benches)
+        assert np.array_equal(rough.margins, exact.margins)
+        one, other = (np.array([layer.slopes for layer in f.layers]) for f in (rough, exact))
+        assert 0 < np.linalg.norm(one - other) < 0.1 * np.linalg.norm(other)
+        for bench in benches:
+            bench.weights.advance(Trajectory(0, 0).step(KEYS, np.ones(3), 0.03), bench.space)
+
+
 def test_a_cpu_without_fast_float16_says_that_it_computes_in_float32(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr("zo_fed.engine.cpu_features.BFLOAT16", True)
+    monkeypatch.setattr("zo_fed.engine.cpu_features.FLOAT16", False)
     assert choose_hardware("bfloat16", Local(device="cpu")).dtype == torch.bfloat16
     assert choose_hardware("float16", Local(device="cpu")).dtype == torch.float32
     assert caplog.messages == ["This CPU has no fast float16, so it computes in float32."]

@@ -10,12 +10,13 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.traffic import OnDevice
 from tests.commands import call, finish, free_port, lines, losses, wait_until
 from tests.engines import Bench, random_batch
 from tests.models import tiny_model
 from tests.samples import write_official
 from tests.specs import slopes_of, stored_entries, stored_spec
-from tests.test_devices import STEP, OnDevice
+from tests.test_devices import STEP
 from zo_fed.engine.hardware import CPU, Hardware
 from zo_fed.models import language
 from zo_fed.participant.replica import Replica
@@ -103,7 +104,7 @@ def test_a_pass_fetches_weights_that_lie_on_another_device(case, family):
     bench = Bench(model, family, device=torch.device("meta"), batched=True)
     for name, weight in list(model.named_parameters())[::2]:
         elsewhere = weight.data.view(bench.weights.exact[name].shape)
-        bench.weights.exact[name] = bench.weights.working[name] = elsewhere
+        bench.weights.exact[name] = elsewhere
     with OnDevice():
         measured = bench.losses(random_batch(), moved=STEP.change)
     assert measured.shape == (3, 7)
@@ -121,6 +122,9 @@ def test_entries_reach_each_tensor_on_its_own_device(flags, monkeypatch, rule):
         return weights(model, hardware)
 
     monkeypatch.setattr(language, "Weights", with_a_block_elsewhere)
+    monkeypatch.setattr(
+        "zo_fed.engine.storage._homes", lambda tensors, _: {n: t.device for n, t in tensors.items()}
+    )
     spread = Replica(spec, Hardware())
     with OnDevice():
         for replica in (whole, spread):

@@ -21,7 +21,7 @@ from tests.models import CASES, tiny_model
 from tests.samples import records, write_hub, write_official
 from tests.specs import spec_of
 from zo_fed.engine.decoding import Ending
-from zo_fed.engine.hardware import CPU, Hardware
+from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.overlay import Probes
 from zo_fed.errors import InputError
 from zo_fed.models.loading import load_model
@@ -235,4 +235,4 @@ def test_short_names_and_a_gated_models_message(monkeypatch):
 
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", gated)
     with pytest.raises(InputError, match=r"Llama-3\.2-1B is gated.*hf auth login"):
-        load_model(MODELS["llama-3.2-1b"], CPU)
+        load_model(MODELS["llama-3.2-1b"])

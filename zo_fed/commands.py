@@ -135,7 +135,7 @@ _SCORE = (
     "eval_seed",
     "test_batch_size",
     "memory_budget",
-    "offload",
+    "max_memory",
 )
 COMMANDS = {
     "run": Command("Master, clients and evaluator as local processes over gRPC.", _serve),

@@ -12,6 +12,7 @@ import torch
 from zo_fed.checkpoints.replay import Round, check_unchanged, replay
 from zo_fed.config.local import Local
 from zo_fed.config.spec import Given
+from zo_fed.engine.quantized import FORMATS
 from zo_fed.errors import InputError, RunError, first_line
 from zo_fed.participant.replica import Replica
 from zo_fed.report.waits import waiting
@@ -20,9 +21,10 @@ from zo_fed.report.waits import waiting
 def finished_replica(run: Path, round: Round, given: Given, local: Local, *, runs: bool) -> Replica:
     """For its model to be taken away, whatever precision the run computed in."""
     check_unchanged(run, given, changeable=("model_dtype",))
+    if (dtype := given.values.get("model_dtype", "float32")) in FORMATS:
+        raise InputError(f"--model-dtype={dtype} is for training; an export is in floating point")
     changes = {**given.values, "model_dtype": "float32", "objective": "loss"}
     replica = replay(run, round, changes, local, runs=runs)
-    dtype = given.values.get("model_dtype", "float32")
     largest = torch.finfo(getattr(torch, dtype)).max
     for name, weight in replica.weights.exact.items():
         if weight.numel() and not max(map(abs, torch.aminmax(weight))) <= largest:

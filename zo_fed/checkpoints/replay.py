@@ -67,7 +67,7 @@ def _advance(replica: Replica, ledger: Ledger, through: int) -> None:
     if checked > replica.round:
         write.queue(ledger.entries(checked, after=replica.round))
         write.write()
-    if checked == replica.round != 0:
+    if at_base and checked == replica.round != 0:
         stored, steps = ledger.sketch(checked), checked * replica.spec.local_update_steps
         allowed = sketches.rounding(stored, steps)
         allowed += _OF_THE_CHANGE * sketches.distance(stored, at_base)
@@ -78,7 +78,7 @@ def _advance(replica: Replica, ledger: Ledger, through: int) -> None:
             )
     write.queue(ledger.entries(through, after=replica.round))
     write.write()
-    if not math.isfinite(replica.sketch(family)[0]):
+    if not all(map(math.isfinite, replica.sketch(family)[:1])):
         raise RunError(f"the weights of round {through} are not finite; give an earlier --round")
 
 

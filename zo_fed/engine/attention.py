@@ -36,6 +36,9 @@ class PackedAttention:
         if self._memory is not None:
             self._memory[layer.module] = key[0], value[0]
         copies, heads, _, width = query.shape
+        if key.shape[1] != heads and not query.is_cpu:
+            # CUDA's only kernel for grouped queries in float32 holds all scores in memory.
+            key, value = (x.repeat_interleave(heads // key.shape[1], 1) for x in (key, value))
         mixed = scaled_dot_product_attention(
             self._in_lanes(query),
             self._in_lanes(key),

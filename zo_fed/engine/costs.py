@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+import torch
 from transformers import PreTrainedConfig
 
 from zo_fed.engine.micro_batches import Sizes
@@ -20,7 +21,7 @@ class Costs:
         self, config: PreTrainedConfig, products: Sequence[Product], weights: Weights
     ) -> None:
         self._config = config
-        shapes = [weights.exact[product.weight].shape for product in products]
+        shapes = [torch.Size(weights.shapes[product.weight]) for product in products]
         self._products = [(p, shape.numel()) for p, shape in zip(products, shapes, strict=True)]
         # Two of the widest activations and several narrow ones, in float32.
         self._per_token: int = 4 * (2 * max(map(max, shapes)) + 6 * config.hidden_size)

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from zo_fed.engine.attention import Memory, PackedAttention, ReadAttention
 from zo_fed.engine.costs import Costs
 from zo_fed.engine.hardware import Hardware
-from zo_fed.engine.kernels import linear
+from zo_fed.engine.kernels import converting_linear
 from zo_fed.engine.leaves import Leaves, Pass, Trunk
 from zo_fed.engine.micro_batches import split
 from zo_fed.engine.overlay import LayerProbes, Overlay
@@ -112,5 +112,5 @@ class FactoredProber:
         of_others = logits.scatter_(1, targets, -torch.inf).logsumexp(1)
         shares = logits.sub_(of_others[:, None]).exp_().scatter_(1, targets, -1)
         shares = shares if packed.pooling is None else shares @ packed.pooling
-        [head] = overlay.copies(self._leaves.head, packed.answers)
-        return of_others - own, linear(shares.mul_(slope), head.T)
+        head = overlay.base(self._leaves.head, packed.answers)
+        return of_others - own, converting_linear(shares.mul_(slope), head.T)

@@ -23,7 +23,7 @@ from zo_fed.engine.decoding import OVERFLOW, Decoder, Ending
 from zo_fed.engine.factored import FactoredProber
 from zo_fed.engine.hardware import Hardware, explaining_memory
 from zo_fed.engine.leaves import Leaves, Pass, Trunk
-from zo_fed.engine.micro_batches import split
+from zo_fed.engine.micro_batches import split, split_by_examples
 from zo_fed.engine.overlay import LayerProbes, Overlay, Probes
 from zo_fed.engine.packing import pack
 from zo_fed.engine.weights import Weights
@@ -32,7 +32,7 @@ from zo_fed.tasks.batches import Answers, Batch, Example
 from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
-_ADVICE = "lower --memory-budget, or use --offload with half precision"
+_ADVICE = "lower --memory-budget, or choose a smaller --model-dtype"
 
 
 class Engine:
@@ -101,12 +101,16 @@ class Engine:
                 outcomes[:, :, overflowed] = _on_host(alone(overflowed))
             return outcomes
 
+    @torch.inference_mode()
     def _together(self, batch: Batch, probes: Probes | None) -> Tensor:
         """The outcomes, in as few passes as memory allows."""
         hardware, workers = self._hardware, self._hardware.workers
         count = len(probes.keys) if probes else 1
         dense = bool(probes and not probes.space.factored)
-        groups, parts = split(self._costs.sizes(batch, dense and hardware.batched), count, hardware)
+        sizes = self._costs.sizes(batch, dense and hardware.batched and not hardware.fused)
+        # Rounding is then common to the copies of one pass, so every pass has the first probe.
+        anchored = bool(probes and hardware.rounds and self._shares_products(probes))
+        groups, parts = (split_by_examples if anchored else split)(sizes, count, hardware)
 
         @torch.inference_mode()
         def prepare(group: slice) -> Pass:
@@ -116,8 +120,9 @@ class Engine:
         def run(job: tuple[Pass, slice]) -> Tensor:
             shared, part = job
             if probes:
-                overlay = probes.onto(shared.overlay, part)
-                shared = replace(shared, overlay=overlay, copies=part.stop - part.start)
+                own = list(range(count)[part])
+                own = [0, *own] if anchored and part.start else own
+                shared = replace(shared, overlay=probes.onto(shared.overlay, own), copies=len(own))
             return self._run(shared).clone()  # a CUDA graph would overwrite it
 
         columns = []
@@ -125,7 +130,14 @@ class Engine:
         for start in range(0, len(groups), workers):
             prepared = spread(prepare, groups[start : start + workers], workers)
             done = iter(spread(run, list(product(prepared, parts)), workers))
-            columns += [torch.cat([next(done) for _ in parts], dim=1) for _ in prepared]
+            for _ in prepared:
+                first, *others = (next(done) for _ in parts)
+                if anchored:
+                    for other in others:
+                        other[0, 1:] += first[0, 0] - other[0, 0]
+                columns.append(
+                    torch.cat([first, *(other[:, int(anchored) :] for other in others)], 1)
+                )
         return torch.cat(columns, dim=2)
 
     def _shared_part(
@@ -166,6 +178,12 @@ class Engine:
             zo_fed_attention=current.attention,
         ).logits
         return logits
+
+    def _shares_products(self, probes: Probes) -> bool:
+        """Whether the copies multiply by the same matrix anywhere."""
+        dense, first = set(probes.space.names) - probes.space.factored, self._first_stage(probes)
+        products = self._leaves.product_of.values()
+        return any(each.stage >= first and each.weight not in dense for each in products)
 
     def _first_stage(self, probes: Probes) -> int:
         return min(self._leaves.stage_of[name] for name in probes.space.names)

@@ -1,30 +1,27 @@
 """Decide where and how a process computes."""
 
 import logging
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from zo_fed.engine import cpu_features
+from zo_fed.engine.memory import capacity
 from zo_fed.engine.options import Dtype, HardwareOptions
 from zo_fed.engine.process_group import ProcessGroup
 from zo_fed.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
-# The bytes of weights that each GPU may take.
-MaxMemory = dict[int | str, int]
-
 CPU = torch.device("cpu")
 # A reference step has six passes, and Python between the kernels runs in one thread at a time.
 _MOST_WORKERS = 6
-_NATIVE_ON_CPU = {
-    "float16": ("amx_fp16",),
-    "bfloat16": ("avx512_bf16", "amx_bf16", "bf16"),
-}
+# For the interpreter, its libraries and the data; or for a GPU's context.
+PROCESS_BYTES = 7 * 10**8
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,8 @@ class Hardware:
     device: torch.device = CPU
     # Of the matrix products. Everything between them is float32.
     dtype: torch.dtype = torch.float32
+    # Of the matrices that are not trained.
+    storage: Dtype = "float32"
     # Whether the products with the base weights are in int8, and whether those of factored probes
     # are in any case. Those only measure slopes, which int8 changes by a few percent.
     int8: bool = False
@@ -40,18 +39,31 @@ class Hardware:
     budget: int = 64 * 2**20
     # One kernel for all directions, which suits a GPU, instead of one buffer that stays in cache.
     batched: bool = False
+    # The kernels of fused.py.
+    fused: bool = False
     # Passes that run side by side, each within the budget.
     workers: int = 1
-    offload: bool = False
     compile: bool = False
-    # If set, the weights lie there, and a pass fetches each to `device` as it needs it.
-    max_memory: MaxMemory | None = None
+    # The bytes that weights may take on each device, if that is limited. With several devices, a
+    # pass fetches each weight to `device` as it needs it.
+    memory: Mapping[torch.device, int] = field(default_factory=dict)
     group: ProcessGroup = field(default_factory=ProcessGroup)
 
     @property
-    def home(self) -> torch.device:
-        """Where the exact weights are kept."""
-        return CPU if self.offload else self.device
+    def rounds(self) -> bool:
+        """Whether products are less precise than float32."""
+        return self.int8 or self.dtype != torch.float32
+
+    @property
+    def overhead(self) -> int:
+        """The bytes that a replica takes on `device` beside its weights."""
+        return PROCESS_BYTES + 2 * self.workers * self.budget
+
+    def fits(self, weight_bytes: float) -> bool:
+        return not self.memory or weight_bytes + self.overhead <= sum(self.memory.values())
+
+    def in_float32(self) -> "Hardware":
+        return replace(self, dtype=torch.float32, int8=False)
 
 
 def choose_hardware(
@@ -67,42 +79,54 @@ def choose_hardware(
         client_id = torch.cuda.current_device()
     device = _device(options.device, client_id)
     on_cpu = device.type == "cpu"
-    threads = options.threads or max(1, _cores() // sharing)
+    threads = options.threads or max(1, cores() // sharing)
     torch.set_num_threads(threads)
     # By default cuDNN rounds a float32 convolution's operands to 10 bits, which drowns a slope.
     torch.backends.cudnn.allow_tf32 = False
     torch.set_float32_matmul_precision("highest")
-    if options.offload and dtype == "float32":
-        raise InputError("--offload needs --model-dtype=float16 or bfloat16")
-    if on_cpu and dtype != "float32" and not options.offload:
-        capabilities = torch.cpu.get_capabilities()
-        if not any(capabilities.get(feature) for feature in _NATIVE_ON_CPU[dtype]):
-            log.warning("This CPU has no fast %s, so it computes in float32.", dtype)
-            dtype = "float32"
-    budget = Hardware.budget if on_cpu or options.offload else 2**32
-    budget = options.memory_budget * 2**20 if options.memory_budget else budget
-    side_by_side = on_cpu and not (options.offload or options.compile)
+    if options.fused_kernels and device.type != "cuda":
+        raise InputError(f"--fused-kernels needs a CUDA device, and this process has {device}")
+    budget = Hardware.budget if on_cpu else min(2**32, _whole_memory(device, options) // 16)
+    devices = [device]
+    if options.device_map and device.type == "cuda":
+        devices = [torch.device("cuda", gpu) for gpu in range(torch.cuda.device_count())]
     return Hardware(
         device,
-        getattr(torch, dtype),
-        int8_nudges=on_cpu and cpu_features.INT8,
-        budget=budget,
-        batched=options.compile or not (on_cpu or options.offload),
-        workers=min(threads, _MOST_WORKERS) if side_by_side else 1,
-        offload=options.offload,
+        _of_products(dtype, on_cpu),
+        storage=dtype,
+        int8=dtype == "int8" and (device.type == "cuda" or (on_cpu and cpu_features.INT8)),
+        int8_nudges=on_cpu and cpu_features.INT8 and dtype != "nf4",
+        budget=options.memory_budget * 2**20 if options.memory_budget else budget,
+        batched=options.compile or not on_cpu,
+        fused=options.fused_kernels,
+        workers=min(threads, _MOST_WORKERS) if on_cpu and not options.compile else 1,
         compile=options.compile,
-        max_memory=_max_memory(device, budget)
-        if options.device_map and device.type == "cuda"
-        else None,
+        memory={each: memory_of(each, options) for each in devices},
         group=group,
     )
 
 
-def _max_memory(device: torch.device, budget: int) -> MaxMemory:
-    """Each GPU keeps some memory for applying entries, and `device` more for its passes."""
-    free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())}
-    free[device.index] -= 2 * budget
-    return {gpu: max(0, int(0.9 * size)) for gpu, size in free.items()}
+def memory_of(device: torch.device, options: HardwareOptions) -> int:
+    return int(min(capacity(device), (options.max_memory or math.inf) * 1e9))
+
+
+def _whole_memory(device: torch.device, options: HardwareOptions) -> int:
+    """Unlike the free memory, it is the same for every replica on the device."""
+    if device.type != "cuda" or options.max_memory:
+        return memory_of(device, options)
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def _of_products(dtype: Dtype, on_cpu: bool) -> torch.dtype:
+    """With int8, the precision of those products that cannot use it."""
+    if dtype in ("float32", "int8"):
+        return torch.float32
+    if dtype == "nf4":
+        return torch.bfloat16 if cpu_features.BFLOAT16 or not on_cpu else torch.float32
+    if on_cpu and not (cpu_features.FLOAT16 if dtype == "float16" else cpu_features.BFLOAT16):
+        log.warning("This CPU has no fast %s, so it computes in float32.", dtype)
+        return torch.float32
+    return torch.float16 if dtype == "float16" else torch.bfloat16
 
 
 @contextmanager
@@ -149,6 +173,6 @@ def _device(name: str, client_id: int) -> torch.device:
 _TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS
 
 
-def _cores() -> int:
+def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _TORCH_THREADS
     return min(allowed, _TORCH_THREADS)

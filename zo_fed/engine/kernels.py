@@ -12,7 +12,12 @@ from zo_fed.engine import cpu_features
 
 # The precisions in which oneDNN's fused product is used. With AVX2 alone it is a fifth slower than
 # the default BLAS, and with GELU half as fast.
-_ONEDNN = {torch.float32: cpu_features.AVX512, torch.bfloat16: cpu_features.BFLOAT16}
+_ONEDNN = {
+    torch.float32: cpu_features.AVX512,
+    torch.bfloat16: cpu_features.AVX512 and cpu_features.BFLOAT16,
+}
+# Entries of a weight that are converted to another precision at once.
+_MOST_CONVERTED = 2**23
 
 
 @dataclass(frozen=True)
@@ -54,3 +59,14 @@ def linear(
         )
         return product
     return activation.apply(functional.linear(x, weight, bias))
+
+
+def converting_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = IDENTITY
+) -> Tensor:
+    """The same for a weight of another dtype, of which no large copy is made."""
+    if weight.dtype == x.dtype or weight.numel() <= _MOST_CONVERTED:
+        return linear(x, weight.to(x.dtype), bias, activation)
+    parts = weight.split(max(1, _MOST_CONVERTED // weight.shape[1]))
+    y = torch.cat([linear(x, part.to(x.dtype)) for part in parts], -1)
+    return activation.apply(y if bias is None else y.add_(bias))

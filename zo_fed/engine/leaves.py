@@ -88,6 +88,7 @@ class Leaves:
                     transposed=isinstance(module, Conv1D),
                     activation=_take_activation(model, parent, role) if layer == path else IDENTITY,
                     stage=stage,
+                    in_float32=".lora_" in path,
                     reads_only=role == "project_out"
                     or (module in last_block and role not in architectures.KEY_VALUE_PRODUCTS),
                     joins_stream=role in architectures.OUTPUT_PRODUCTS

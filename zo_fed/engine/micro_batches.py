@@ -35,6 +35,17 @@ def split(sizes: Sizes, probes: int, hardware: Hardware) -> tuple[list[slice], l
         groups = finer
 
 
+def split_by_examples(
+    sizes: Sizes, probes: int, hardware: Hardware
+) -> tuple[list[slice], list[slice]]:
+    """The same with as few parts as can be, each with room for one more probe."""
+    with_all = Sizes([size * probes for size in sizes.examples], 0, sizes.tokens * probes)
+    groups, _ = split(with_all, 1, hardware)
+    largest = max(sum(sizes.examples[group]) for group in groups) + sizes.per_probe
+    room = hardware.budget // largest
+    return groups, _even([1] * probes, 1 if room >= probes else -(-probes // max(1, room - 1)))
+
+
 def _balanced(passes: int, workers: int) -> bool:
     return passes >= 0.9 * workers * -(-passes // workers)
 

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from zo_fed.config.section import Clash, Section, option
 
-Dtype = Literal["float32", "float16", "bfloat16"]
+Dtype = Literal["float32", "float16", "bfloat16", "int8", "nf4"]
 
 
 class HardwareOptions(Section):
@@ -27,18 +27,25 @@ class HardwareOptions(Section):
     memory_budget: int | None = option(
         None,
         "Megabytes for the activations of one pass; larger work is split, with the same result. "
-        "Default: 4096 on a GPU; 64 on a CPU or with --offload.",
+        "Default: 64 on a CPU; a sixteenth of a GPU's memory, up to 4096.",
         ge=1,
     )
-    offload: bool = option(
-        False, "Keep only half-precision weights on the device, and the exact ones in host memory."
+    max_memory: float | None = option(
+        None,
+        "Gigabytes that this command may use on each device. It decides how many replicas `run` "
+        "starts, and whether trained weights are kept in half precision. Default: all there is.",
+        gt=0,
+    )
+    fused_kernels: bool = option(
+        False, "Probe and step with Triton kernels, in far fewer launches. Experimental; CUDA only."
     )
     compile: bool = option(
         False, "Run passes through torch.compile, with CUDA graphs on a GPU. Experimental."
     )
 
     clashes: ClassVar[Sequence[Clash]] = (
-        ("--device-map", "--offload", "each keeps the weights somewhere else"),
+        ("--device-map", "--fused-kernels", "one launch cannot write to several devices"),
+        ("--compile", "--fused-kernels", "each is another way to run a pass"),
         ("--device-map", "--compile", "a compiled pass cannot fetch weights from other devices"),
     )
 

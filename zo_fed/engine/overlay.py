@@ -46,6 +46,10 @@ class Overlay:
         base = self.base(name, rows)
         if (probes := self.probing(name)) is None:
             return base.float()[None]
+        if self.weights.hardware.fused and name not in {*probes.factored, *probes.preconditioner}:
+            from zo_fed.engine import fused
+
+            return fused.probed_rows(base, rows, probes, name)
         return probes.each(name, rows).add_(base)
 
 
@@ -67,7 +71,7 @@ class Probes:
             return Overlay(weights)
         return Overlay(weights, (change, self.space.terms(change.keys, change.coefficients)))
 
-    def onto(self, start: Overlay, part: slice) -> Overlay:
+    def onto(self, start: Overlay, part: slice | list[int]) -> Overlay:
         """At some of the points, from that start."""
         return replace(start, probes=self.space.terms(self.keys[part], self.lengths[part]))
 

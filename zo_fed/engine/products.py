@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zo_fed.engine.hardware import Hardware
-from zo_fed.engine.kernels import IDENTITY, Activation, linear
+from zo_fed.engine.kernels import IDENTITY, Activation, converting_linear, linear
 from zo_fed.engine.overlay import Overlay
 
 
@@ -19,6 +19,7 @@ class Product:
     stage: int = 0
     reads_only: bool = False  # matters only at the tokens that the loss reads
     joins_stream: bool = False  # its output is added to the block's hidden states as it is
+    in_float32: bool = False  # whatever the precision of the others
 
     def oriented(self, weight: Tensor) -> Tensor:
         """As `[..., out, in]`."""
@@ -27,9 +28,12 @@ class Product:
 
 def multiply(product: Product, x: Tensor, overlay: Overlay, hardware: Hardware) -> Tensor:
     """From `[copies, tokens, in]` to `[copies, tokens, out]`, both in float32."""
+    hardware = hardware.in_float32() if product.in_float32 and hardware.rounds else hardware
     probes = overlay.probing(product.weight)
     if probes is None or product.weight in probes.factored:
         return _shared(product, x, overlay, hardware)
+    if hardware.fused and product.weight not in probes.preconditioner:
+        return _fused(product, x, overlay, hardware.dtype)
     return (_batched if hardware.batched else _in_turn)(product, x, overlay, hardware.dtype)
 
 
@@ -62,17 +66,17 @@ def _with_base(product: Product, x: Tensor, overlay: Overlay, hardware: Hardware
         matrix = overlay.weights.in_int8(product.weight)
         return product.activation.apply(matrix.times(x, bias))
     dtype = hardware.dtype
-    weight = product.oriented(overlay.base(product.weight)).to(dtype)
+    weight = product.oriented(overlay.base(product.weight))
     if dtype == torch.float32 or len(x) == 1:
         bias = None if bias is None else bias.to(dtype)
-        return linear(x.to(dtype), weight, bias, product.activation).float()
+        return converting_linear(x.to(dtype), weight, bias, product.activation).float()
     differences, scales = x[1:] - x[0], None
     if dtype == torch.float16:  # in which small differences would underflow
         scales = differences.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
         differences /= scales
     rows = torch.empty_like(x, dtype=dtype)
     rows[0], rows[1:] = x[0], differences
-    y = linear(rows, weight).float()
+    y = converting_linear(rows, weight).float()
     if bias is not None:
         y[0] += bias
     (y[1:] if scales is None else y[1:].mul_(scales)).add_(y[0])
@@ -97,6 +101,22 @@ def _in_turn(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) 
     for copy in range(len(x)):
         y[copy] = output(copy)
     return y
+
+
+def _fused(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:
+    """Form each probe's weights inside the product, where they never reach memory."""
+    from zo_fed.engine import fused
+
+    assert overlay.probes is not None
+    biases = overlay.copies(product.bias) if product.bias else None
+    relu = product.activation.onednn == "relu"
+    y = fused.probed_product(
+        *(x, overlay.base(product.weight), biases, overlay.probes, product.weight),
+        transposed=product.transposed,
+        relu=relu,
+        dtype=dtype,
+    )
+    return y if relu else product.activation.apply(y)
 
 
 def _batched(product: Product, x: Tensor, overlay: Overlay, dtype: torch.dtype) -> Tensor:

@@ -50,7 +50,8 @@ class Int8Matrix:
         if bias is not None:
             y[1].add_(bias)
         y[2:].mul_(scales[1:]).add_(y[1])
-        return y[1:]
+        by_copy: Tensor = y[1:]
+        return by_copy
 
     def _product(self, codes: Tensor) -> Tensor:
         if self._packed:  # oneDNN's fast kernels take unsigned inputs
@@ -98,5 +99,5 @@ def _bitsandbytes() -> Any:
     try:
         import bitsandbytes.functional
     except ImportError:
-        raise InputError("--model-dtype=nf4 needs bitsandbytes: pip install zo-fed[nf4]") from None
+        raise InputError("--model-dtype=nf4 needs bitsandbytes: pip install bitsandbytes") from None
     return bitsandbytes.functional

@@ -1,7 +1,6 @@
 """A replica's weights, and the update rules that write them."""
 
-import copy
-import threading
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
@@ -9,74 +8,74 @@ from torch import Tensor, nn
 
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.kernels import linear
-from zo_fed.engine.quantized import Int8Matrix
+from zo_fed.engine.rounded import RoundedMatrices
+from zo_fed.engine.storage import Storage
 from zo_fed.engine.workers import spread
-from zo_fed.zo.directions import DirectionSpace, DrawnTerms, Summable, as_matrix
+from zo_fed.errors import InputError
+from zo_fed.zo.directions import DirectionSpace, DrawnTerms, Summable
 from zo_fed.zo.terms import Array, DirectionKeys, Rule
 from zo_fed.zo.update import Combination, Trajectory
+
+log = logging.getLogger(__name__)
 
 _EPSILON = 1e-8
 
 
-class Weights:
-    """Each parameter, seen as a matrix.
-
-    `exact` is float32 whatever the precision of the products, so no update is lost to rounding: a
-    product's half-precision operand is rounded from it when needed. That takes the memory that
-    half-precision weights and their remainder would. Passes read `working`, which is `exact`
-    itself unless that is offloaded to the host.
-    """
+class Weights(Storage):
+    """A trained tensor is exact whatever the precision of the products, so no update is lost to
+    rounding. Where that does not fit, rounded.py achieves the same in half precision."""
 
     def __init__(self, model: nn.Module, hardware: Hardware) -> None:
-        self._workers, self._device = hardware.workers, hardware.device
-        self.exact: dict[str, Tensor] = {}
-        self.working: dict[str, Tensor] = {}
+        super().__init__(model, hardware)
+        self.rounded: RoundedMatrices | None = None
         self.buffers: dict[str, Tensor] = {}  # momentum; empty until a step has some
-        self._moments: dict[str, tuple[Tensor, Tensor]] = {}
-        self._adam_steps = 0
-        self._int8: dict[str, Int8Matrix] = {}
-        self._lock = threading.Lock()
-        self._transposed = {f"{n}.weight" for n, m in model.named_modules() if type(m).__name__ == "Conv1D"}
-        for name, parameter in model.named_parameters():
-            self.exact[name] = self.working[name] = parameter.data.view(as_matrix(parameter.shape))
-            if parameter.is_cpu:
-                # A checkpoint is mapped copy-on-write. Owning each page now keeps that cost out of
-                # the first round, and a later change to the file out of the weights.
-                parameter.data.mul_(1)
-            if hardware.offload:
-                dtype = hardware.dtype if parameter.dim() > 1 else torch.float32
-                self.working[name] = self.exact[name].to(hardware.device, dtype, copy=True)
+        self.means: dict[str, Tensor] = {}  # and Adam's two moments
+        self.squares: dict[str, Tensor] = {}
+        self.adam_steps = 0
 
-    def read(self, name: str, rows: Tensor | None = None) -> Tensor:
-        """A tensor or some of its rows, on the device that computes."""
-        weight = self.working[name]
-        return (weight if rows is None else weight[rows.to(weight.device)]).to(self._device)
+    def prepare_to_train(self, names: Collection[str]) -> None:
+        needed = self.bytes_with_exact(names)
+        if not (
+            self.rounded or self.compact.keys().isdisjoint(names) or self.hardware.fits(needed)
+        ):
+            if self.hardware.storage not in ("float16", "bfloat16"):
+                raise InputError(
+                    f"with its trained tensors in float32, the model needs {needed / 1e9:,.1f} GB "
+                    "and does not fit. Train fewer, with --lora, --trainable or --method=fast"
+                )
+            log.info("Float32 weights would not fit, so they are kept in half precision")
+            self.rounded = RoundedMatrices(self.checkpoint)
+        if not self.rounded:
+            self.make_exact(names)
 
-    def in_int8(self, name: str) -> Int8Matrix:
-        """A linear layer's matrix, rounded anew after each write."""
-        with self._lock:
-            if name not in self._int8:
-                weight = self.read(name)
-                oriented = weight.T if name in self._transposed else weight
-                self._int8[name] = Int8Matrix(oriented, self._device)
-            return self._int8[name]
+    def require_exact(self, what: str) -> None:
+        if self.rounded:
+            raise InputError(
+                f"{what} needs the trained tensors in float32, and they do not fit. Do without it, "
+                "or train fewer with --lora or --trainable"
+            )
 
     def fork(self, names: Collection[str]) -> "Weights":
         """A copy in which SGD may write these tensors. It shares the others."""
-        forked = copy.copy(self)
-        # SGD replaces a buffer, and never writes one. `working` keeps its ties to `exact`.
-        forked.buffers, forked._int8 = dict(self.buffers), dict(self._int8)
-        copies = {id(t[name]): t[name] for t in (self.exact, self.working) for name in names}
-        copies = {key: tensor.clone() for key, tensor in copies.items()}
-        forked.exact, forked.working = (
-            {name: copies.get(id(tensor), tensor) for name, tensor in tensors.items()}
-            for tensors in (self.exact, self.working)
-        )
+        self.require_exact("this number of --local-update-steps")
+        forked = self.with_copies(names)
+        forked.buffers = dict(self.buffers)  # SGD replaces a buffer, and never writes one
         return forked
 
     def advance(self, trajectory: Trajectory, space: DirectionSpace) -> None:
         """Take all of a trajectory's steps in one pass over the weights."""
         change, buffer = trajectory.change, trajectory.buffer
+        if self.hardware.fused and not (trajectory.momentum or self.rounded):
+            from zo_fed.engine import fused
+
+            if fused.can_add(space, change):
+                fused.add_terms(self.exact, space.terms(change.keys, change.coefficients), change)
+                for name in space.names:
+                    self.written(name)
+                return
+        if self.rounded:
+            self._advance_rounded(self.rounded, change, space)
+            return
         of_change = self._terms(space, change.keys, change.coefficients)
         of_buffer = (
             self._terms(space, buffer.keys, buffer.coefficients) if trajectory.momentum else None
@@ -85,11 +84,28 @@ class Weights:
         def write(name: str) -> None:
             # Both are combinations of the old weights and the old buffer.
             parts = of_buffer and [part for _, part in self.combine(name, buffer, of_buffer(name))]
-            # Decay joins the change before that is added: 1 - lr * decay alone rounds to 1.
-            for rows, values in self.combine(name, change, of_change(name)):
-                self.exact[name][rows].add_(values)
+            self._add(name, self.combine(name, change, of_change(name)))
             if parts:
                 self.buffers[name] = torch.cat(parts)
+
+        self._write_each(write, space.names)
+
+    def _advance_rounded(
+        self, rounded: RoundedMatrices, change: Combination, space: DirectionSpace
+    ) -> None:
+        rounded.record(change, space)
+
+        def write(name: str) -> None:
+            weight = self._tensor(name)
+            if name not in self.exact and rounded.is_due(name, change):
+                rounded.rebuild(name, weight, space)
+                return
+            own, device = space.on(weight.device).within(name), {name: weight.device}
+            terms = own.terms_by_tensor(change.keys, change.coefficients, device)(name)
+            if name in self.exact:
+                self._add(name, self.combine(name, change, terms))
+            else:
+                rounded.step(name, weight, self.combine(name, change, terms))
 
         self._write_each(write, space.names)
 
@@ -97,16 +113,16 @@ class Weights:
         self, keys: DirectionKeys, gradient: Array, space: DirectionSpace, lr: float, rule: Rule
     ) -> None:
         """A step of `torch.optim.Adam`. It is not linear, so each takes a pass."""
-        self._adam_steps += 1
-        of_mean, of_squares = (1 - beta**self._adam_steps for beta in (rule.beta1, rule.beta2))
+        self.adam_steps += 1
+        of_mean, of_squares = (1 - beta**self.adam_steps for beta in (rule.beta1, rule.beta2))
         terms, rate = self._terms(space, keys, gradient), _float32(lr * of_squares**0.5 / of_mean)
 
         def write(name: str) -> None:
             weight = self.exact[name]
-            if name not in self._moments:
-                self._moments[name] = torch.zeros_like(weight), torch.zeros_like(weight)
+            if name not in self.means:
+                self.means[name], self.squares[name] = (torch.zeros_like(weight) for _ in range(2))
             for rows, values in terms(name).sums(name, linear):
-                mean, squares = (moment[rows] for moment in self._moments[name])
+                mean, squares = self.means[name][rows], self.squares[name][rows]
                 if rule.weight_decay:
                     values.add_(weight[rows], alpha=rule.weight_decay)
                 mean.lerp_(values, 1 - rule.beta1)
@@ -141,13 +157,24 @@ class Weights:
     ) -> Tensor:
         """Add a combination's share of the weights and the buffer to its directions' `values`."""
         for state, share in (
-            (self.exact[name], combination.of_weights),
+            (self._tensor(name), combination.of_weights),
             (self.buffers.get(name), combination.of_buffer),
         ):
             if share and state is not None:
                 index = rows if isinstance(rows, slice) else rows.to(state.device)
                 values.add_(state[index].to(values.device), alpha=_float32(share))
         return values
+
+    def _add(self, name: str, change: Iterator[tuple[slice, Tensor]]) -> None:
+        """Decay has joined the change already: 1 - lr * decay alone rounds to 1."""
+        for rows, values in change:
+            self.exact[name][rows].add_(values)
+
+    def _tensor(self, name: str) -> Tensor:
+        """A trained one, where it lies."""
+        weight = self.exact[name] if name in self.exact else self.compact[name]
+        assert isinstance(weight, Tensor)
+        return weight
 
     def _terms(
         self, space: DirectionSpace, keys: DirectionKeys, coefficients: Array
@@ -159,11 +186,10 @@ class Weights:
     def _write_each(self, write: Callable[[str], None], names: Iterable[str]) -> None:
         def whole(name: str) -> None:
             write(name)
-            self._int8.pop(name, None)
-            if self.working[name] is not self.exact[name]:
-                self.working[name].copy_(self.exact[name])
+            self.written(name)
 
-        spread(whole, sorted(names, key=lambda name: -self.exact[name].numel()), self._workers)
+        largest_first = sorted(names, key=lambda name: -self._tensor(name).numel())
+        spread(whole, largest_first, self.hardware.workers)
 
 
 def _float32(factor: float) -> float:

@@ -15,7 +15,9 @@ from zo_fed.rpc.settings import is_loopback
 log = logging.getLogger(__name__)
 
 
-def join(given: Given, local: Local, *, evaluator: bool, launched: bool = False) -> None:
+def join(given: Given, local: Local, *, evaluator: bool, ids: range | None = None) -> None:
+    """`ids` are those of a process that `zo-fed run` started. With several, it may do both jobs."""
+    launched = ids is not None
     if evaluator and given.values.get("eval_iterations") == 0:
         log.info("With --eval-iterations=0 there is nothing to evaluate.")
         return
@@ -33,11 +35,12 @@ def join(given: Given, local: Local, *, evaluator: bool, launched: bool = False)
         participant = Participant(
             given,
             local,
-            measures=not evaluator,
+            measures=not evaluator or len(ids or ()) > 1,
             scores=evaluator,
             shares_cores=launched or is_loopback(local.rpc_master_addr),
             shares_data_dir=launched,
             on_first_welcome=open_log,
+            ids=ids or (),
             group=group,
         )
         stack.callback(participant.close)

@@ -1,6 +1,7 @@
 """Clients and the evaluator as child processes, which never outlive their launcher."""
 
 import asyncio
+import json
 import logging
 import sys
 from asyncio.subprocess import PIPE, Process
@@ -18,71 +19,125 @@ log = logging.getLogger(__name__)
 
 async def supervise(master: Master, local: Local) -> None:
     """Keep them running until cancelled, or raise the error of one that fails for good."""
-    spec, logs = master.folder.spec, master.folder.path / "logs"
-    # Of a finished run, one client shows that the model and the data are still the run's.
-    clients = range(spec.num_clients if master.has_rounds_left else 1)
-    ids = [*clients, None] if spec.eval_iterations else [*clients]
-    log.info("Starting %d processes, which load the model and the data", len(ids))
-    said: set[str] = set()
+    await _Replicas(master, local).run()
 
-    async def keep_running(client_id: int | None) -> None:
-        name = "the evaluator" if client_id is None else f"client {client_id}"
-        own, restarts = local.model_copy(update={"client_id": client_id}), 0
-        while error := await _run(own, name, logs, said):
-            if isinstance(error, InputError) or restarts == local.max_restarts:
+
+class _Replicas:
+    """The first process says how many fit. If they are too few, each serves several ids."""
+
+    def __init__(self, master: Master, local: Local) -> None:
+        self._master, self._local, self._spec = master, local, master.folder.spec
+        self._logs = master.folder.path / "logs"
+        # Of a finished run, one client shows that the model and the data are still the run's.
+        self._clients = self._spec.num_clients if master.has_rounds_left else 1
+        self._wanted = self._clients + bool(self._spec.eval_iterations)
+        self._devices: list[str] = []
+        self._counted = asyncio.Event()
+        self._warnings: set[str] = set()
+
+    async def run(self) -> None:
+        await race(self._keep_running(0), self._run_others())
+
+    async def _run_others(self) -> None:
+        await self._counted.wait()
+        await race(_never(), *map(self._keep_running, range(1, len(self._devices))))
+
+    async def _keep_running(self, number: int) -> None:
+        restarts, most = 0, self._local.max_restarts
+        while error := await self._run_once(number):
+            if isinstance(error, InputError) or restarts == most:
                 raise error
             restarts += 1
-            log.warning("Restart %d of %d for %s: %s", restarts, local.max_restarts, name, error)
-        await never()
+            log.warning("Restart %d of %d for %s: %s", restarts, most, self._name(number), error)
+        await _never()
 
-    async def never() -> None:
-        await asyncio.Future()  # the master says when the run is over
+    async def _run_once(self, number: int) -> RunError | None:
+        child, error = await _start(self._logs), None
+        assert child.stdout is not None
+        if self._devices:
+            self._assign(child, number)
+        else:
+            _tell(child, self._local, spec=self._spec.values(), wanted=self._wanted)
+        is_evaluator = self._ids(number)[0] == self._spec.num_clients
+        speaker = {"speaker": "evaluator" if is_evaluator else "clients"}
+        try:
+            async for line in child.stdout:
+                kind, _, text = line.decode(errors="replace").rstrip().partition(" ")
+                if kind == "ERROR":
+                    error = text
+                elif kind == "DEVICES" and not self._devices:
+                    self._count(json.loads(text))
+                    self._assign(child, number)
+                elif kind == "PROGRESS":
+                    log.log(
+                        PROGRESS, "%s", text and f"{text} ({self._name(number)})", extra=speaker
+                    )
+                elif kind == "WARNING" and text not in self._warnings:
+                    self._warnings.add(text)
+                    log.warning("%s", text)
+            status = await child.wait()
+        finally:
+            log.log(PROGRESS, "", extra=speaker)
+            with suppress(ProcessLookupError):
+                child.kill()
+            await child.wait()
+        if not status:
+            return None
+        failure = InputError if status == InputError.exit_status else RunError
+        ending = f"was killed by signal {-status}" if status < 0 else "crashed"
+        hint = "; if memory ran out, lower --max-memory" if status == -9 else ""
+        return failure(error or f"{self._name(number)} {ending}; see {self._logs}{hint}")
 
-    await race(never(), *map(keep_running, ids))
+    def _count(self, devices: list[str]) -> None:
+        self._devices, count = devices, len(devices)
+        self._master.lockstep = count == 1
+        self._master.inbox.admission.allows_several = count < self._wanted
+        processes = f"{count} processes" if count > 1 else "1 process"
+        shared = f" for {self._wanted:,} participants" if count < self._wanted else ""
+        log.info("Starting %s%s, to load the model and the data", processes, shared)
+        self._counted.set()
+
+    def _assign(self, child: Process, number: int) -> None:
+        ids, evaluator = self._ids(number), self._spec.num_clients
+        own = {
+            "client_id": None if ids[0] == evaluator else ids[0],
+            "device": self._devices[number],
+        }
+        span = ids.start, ids.stop, ids.step
+        _tell(child, self._local.model_copy(update=own), scores=evaluator in ids, ids=span)
+
+    def _ids(self, number: int) -> range:
+        """The step is the number of processes that measure. The evaluator's comes last."""
+        count, evaluator = len(self._devices) or self._wanted, self._spec.num_clients
+        if self._spec.eval_iterations and count == 1:
+            return range(evaluator + 1)
+        count -= bool(self._spec.eval_iterations)
+        if number == count:
+            return range(evaluator, evaluator + 1, count)
+        return range(number, self._clients, count)
+
+    def _name(self, number: int) -> str:
+        return self._master.roster.name(self._ids(number))
 
 
-async def _run(local: Local, name: str, logs: Path, said: set[str]) -> RunError | None:
-    """One child to its end. Passes on those of its warnings that are not in `said`."""
-    child, error = await _start(local, logs), None
-    assert child.stdout is not None
-    speaker = {"speaker": "evaluator" if local.client_id is None else "clients"}
-    try:
-        async for line in child.stdout:
-            kind, _, text = line.decode(errors="replace").rstrip().partition(" ")
-            if kind == "ERROR":
-                error = text
-            elif kind == "PROGRESS":
-                log.log(PROGRESS, "%s", text and f"{text} ({name})", extra=speaker)
-            elif kind == "WARNING" and text not in said:
-                said.add(text)
-                log.warning("%s", text)
-        status = await child.wait()
-    finally:
-        log.log(PROGRESS, "", extra=speaker)
-        with suppress(ProcessLookupError):
-            child.kill()
-        await child.wait()
-    if not status:
-        return None
-    failure = InputError if status == InputError.exit_status else RunError
-    ending = f"was killed by signal {-status}" if status < 0 else "crashed"
-    hint = "; if memory ran out, `zo-fed simulate` needs one model only" if status == -9 else ""
-    return failure(error or f"{name} {ending}; see {logs}{hint}")
+async def _never() -> None:
+    await asyncio.Future()  # the master says when the run is over
 
 
-async def _start(local: Local, logs: Path) -> Process:
+def _tell(child: Process, local: Local, **order: object) -> None:
+    assert child.stdin is not None
+    child.stdin.write(f"{json.dumps({'local': local.model_dump_json(), **order})}\n".encode())
+
+
+async def _start(logs: Path) -> Process:
     # The child finds this very package, installed or not, and nothing in the working directory.
     root = str(Path(__file__).parents[2])
     code = f"import sys; sys.path.append({root!r}); from zo_fed.launch.child import main; main()"
-    role = "evaluator" if local.client_id is None else "client"
     with (logs / "stderr.log").open("a") as stderr:
-        child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-c", code, role),
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", code),
             stdin=PIPE,
             stdout=PIPE,
             stderr=stderr,
             start_new_session=True,  # Ctrl-C reaches the launcher alone
         )
-    assert child.stdin is not None
-    child.stdin.write(f"{local.model_dump_json()}\n".encode())
-    return child

@@ -25,6 +25,8 @@ class Admission:
         self._folder, self._roster, self._data_stats = folder, roster, data_stats
         self._joins: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_JOINS))
         self.admitted: set[int] = set()
+        # Set by a launcher whose processes may each serve several ids.
+        self.allows_several = False
 
     def welcome(self, peer: Peer, hello: Hello) -> None:
         spec = self._folder.spec
@@ -35,11 +37,15 @@ class Admission:
         if conflict := spec.conflict_with_participant(given):
             raise Refusal(conflict)
         if not peer.ids:
-            id, now = self._id_for(spec, peer.identity, hello), time.monotonic()
-            if len(joins := self._joins[id]) == MOST_JOINS and now - joins[0] < JOIN_SECONDS:
+            several = hello.HasField("served")
+            ids = (
+                self._served(peer, hello) if several else [self._id_for(spec, peer.identity, hello)]
+            )
+            now = time.monotonic()
+            if len(joins := self._joins[ids[0]]) == MOST_JOINS and now - joins[0] < JOIN_SECONDS:
                 raise Refusal(f"it joined {MOST_JOINS} times in {JOIN_SECONDS:g} s", Goodbye.LATER)
             joins.append(now)
-            self._roster.assign(peer, [id])
+            self._roster.assign(peer, ids)
         peer.stage = Stage.LOADING
         text, run = json.dumps(spec.values()), self._folder.ledger.run
         peer.send(Down(welcome=Welcome(spec=text, client_id=peer.ids[0], run=run)))
@@ -68,6 +74,18 @@ class Admission:
         # The evaluator gets only the entries that its next score needs.
         peer.follow(0 if scores else ledger.rounds)
         peer.stage = Stage.CATCHING_UP if peer.round < peer.goal else Stage.PRESENT
+
+    def _served(self, peer: Peer, hello: Hello) -> list[int]:
+        served, spec = hello.served, self._folder.spec
+        if not self.allows_several or peer.identity != Identity():
+            raise Refusal("it may serve one id only")
+        last = spec.num_clients if spec.eval_iterations else spec.num_clients - 1
+        if not (served.step and served.first < served.stop <= last + 1):
+            raise Refusal("it asks for ids that the run does not have")
+        ids = list(range(served.first, served.stop, served.step))
+        if not self._roster.connected.keys().isdisjoint(ids):
+            raise Refusal("another participant has one of its ids", Goodbye.OCCUPIED)
+        return ids
 
     def _id_for(self, spec: Spec, identity: Identity, hello: Hello) -> int:
         clients, wish, taken = spec.num_clients, hello.WhichOneof("wish"), self._roster.connected

@@ -41,7 +41,7 @@ class Master:
         self, folder: RunFolder, progress: Progress, *, lockstep: bool, verifies: bool
     ) -> None:
         self.folder, self.progress = folder, progress
-        self._lockstep, self._verifies = lockstep, verifies
+        self.lockstep, self._verifies = lockstep, verifies
         self.budgets = Budgets(folder.spec, folder.ledger)
         self._end_if_budget_is_spent()
         spec, ledger = folder.spec, folder.ledger
@@ -197,7 +197,7 @@ class Master:
         self._ledger.set_facts(ending={"round": round, "sketch": sketch})
 
     async def _let_evaluation_go_first(self) -> None:
-        if self._lockstep:
+        if self.lockstep:
             await self._evaluation.caught_up()
 
     async def _wait_for_scores(self) -> None:

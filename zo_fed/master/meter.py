@@ -55,7 +55,7 @@ class Meter:
 
 def agreed_sketch(answers: Sequence[Answer], round: int) -> Sketch:
     """Of the replicas that answered at that round, which have been compared. Empty without any."""
-    sketches = [answer.sketch for answer in answers if answer.asked.base_round == round]
+    sketches = [each.sketch for each in answers if each.asked.base_round == round and each.sketch]
     if not sketches or not np.isfinite(sketches).all():
         return []
     return [float(f"{value:.8g}") for value in np.median(sketches, axis=0)]

@@ -30,7 +30,7 @@ class FedAvg(WeightMethod):
     backpropagates = True
     incompatible = {
         "--objective": "it has no gradient",
-        **dict.fromkeys(("--offload", "--device-map"), "it backpropagates on one device"),
+        "--device-map": "it backpropagates on one device",
         **dict.fromkeys(
             ("--aggregation", "--byz-type", "--compression", "--aggregation-mode", "--dp-epsilon"),
             "its clients send weights, not scalars",

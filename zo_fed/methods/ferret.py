@@ -31,7 +31,7 @@ class Ferret(Method):
     incompatible = {
         "--objective": "it has no gradient",
         "--dp-epsilon": "the private step clips slopes, not gradients",
-        **dict.fromkeys(("--offload", "--device-map"), "it backpropagates on one device"),
+        "--device-map": "it backpropagates on one device",
         **dict.fromkeys(
             ("--aggregation", "--byz-type", "--compression=sign"),
             "its clients share no directions to compare",

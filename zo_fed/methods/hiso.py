@@ -19,9 +19,7 @@ class HiSo(Rge):
         "--optimizer=adam": "each divides by a running mean of squares",
         "--perturbation=lowrank": "dividing a direction entry by entry undoes its low rank",
         "--aggregation-mode=async": "a late reply's directions were divided by an earlier mean",
-        **dict.fromkeys(
-            ("--offload", "--device-map"), "H must lie on the one device that computes"
-        ),
+        "--device-map": "H must lie on the one device that computes",
     }
 
     def rule(self) -> Rule:

@@ -27,8 +27,9 @@ def restoring_global_settings() -> Iterator[None]:
         # be read if a caller has set only the newer.
         backends: Any = torch.backends
         cudnn = backends.cudnn
-        for kernels in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul):
-            stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+        if hasattr(cudnn, "conv"):  # from PyTorch 2.9
+            for kernels in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul):
+                stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
         with suppress(RuntimeError):
             stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         with suppress(RuntimeError):

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from zo_fed.engine.architectures import blocks_of, longest_prompt
+from zo_fed.engine.architectures import longest_prompt
 from zo_fed.engine.decoding import Ending
 from zo_fed.engine.forward import Engine
-from zo_fed.engine.hardware import CPU, Hardware
+from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.overlay import LayerProbes, Probes
 from zo_fed.engine.weights import Weights
 from zo_fed.errors import InputError
@@ -39,14 +39,14 @@ class LanguageLearner:
     ) -> None:
         self._task, self._options, self._hardware = task, options, hardware
         self._private = private
-        self.model = load_model(options.large_model, hardware.home, hardware.max_memory)
+        self.model = load_model(options.large_model, hardware)
         self.tokenizer = load_tokenizer(options.large_model)
         self.pins = pins(self.model, self.tokenizer)
         self._base_had_adapter = lora.has_adapter(self.model)
         # Release 0.1 trained such a model unmerged, so its directions follow other names. Its runs
         # are known by their fingerprint, and a run on the merged model gets another.
         if self._base_had_adapter and options.fingerprint != self.pins["weights"]:
-            lora.merge_adapters(self.model)
+            lora.merge_adapters(self.model.float())
             self.pins["weights"] = short_digest(f"merged {self.pins['weights']}")
         if task.answers or task.one_line:  # it has no chats
             del self.pins["chat_template"]
@@ -66,15 +66,7 @@ class LanguageLearner:
         self.headline = self._objective.headline
 
     def trainable(self, default: str = "") -> dict[str, Tensor]:
-        patterns, model = self._options.trainable, self.model
-        if patterns is None and default == "upper-matrices":
-            return trainable.upper_matrices(model)
-        if patterns is None and default == "upper-outputs":
-            return trainable.upper_outputs(model)
-        chosen = trainable.matching(model, patterns, lora.is_adapter if self._adapted else None)
-        if default == "upper-outputs":
-            return trainable.linear_weights(chosen, blocks_of(model))
-        return chosen
+        return trainable.of_language_model(self.model, self._options, default)
 
     @cached_property
     def engine(self) -> Engine:
@@ -132,7 +124,7 @@ class LanguageLearner:
         if self._base_had_adapter:
             raise InputError("--adapter: it would replace the one that the base model already has")
         if not self._adapted:
-            self.model = load_model(self._options.large_model, CPU, None)
+            self.model = load_model(self._options.large_model)
             self._adapted = as_adapter(self.model, self.weights.exact)
 
     def finished(self, dtype: torch.dtype, merge: bool) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.hooks import remove_hook_from_submodules
+from accelerate import init_empty_weights
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+from safetensors import safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -20,11 +21,16 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.initialization import no_init_weights
+from transformers.utils.hub import cached_file
 
 from zo_fed.config.section import suggestion
 from zo_fed.engine.architectures import check_supported
-from zo_fed.engine.hardware import MaxMemory
+from zo_fed.engine.hardware import CPU, Hardware
+from zo_fed.engine.memory import capacity
+from zo_fed.engine.storage import linear_matrices, weight_bytes
 from zo_fed.errors import InputError, RunError, first_line
+from zo_fed.models.lora import has_adapter
 from zo_fed.models.options import MODELS, OPT
 
 # Without this, Transformers asks a web service to convert a checkpoint, and hands it the token.
@@ -34,34 +40,71 @@ _MOST_BLOCKS = 512
 _TRY_LATER = (408, 429)
 
 
-def load_model(
-    name: str, device: torch.device, max_memory: MaxMemory | None = None
-) -> PreTrainedModel:
-    """In float32, which holds any checkpoint exactly, onto `device` or over several GPUs."""
+def load_model(name: str, hardware: Hardware | None = None) -> PreTrainedModel:
+    """On the CPU, in float32. For some `hardware`, its parameters are left as the checkpoint has
+    them, mapped from its files, and `Weights` takes them from there."""
     os.environ[NO_CONVERSION] = "1"
+    outline = load_outline(name, hardware)
+    with _loading(name, "model.safetensors"):
+        model = _from_pretrained(name, outline.config, "auto" if hardware else torch.float32)
+        # An attached adapter has a precision of its own, too.
+        if model.dtype != torch.float32 and (has_adapter(model) or len(_precisions(name)) > 1):
+            model = _from_pretrained(name, outline.config, torch.float32)
+    for key, buffer in outline.named_buffers():  # in float32, whatever the parameters are in
+        owner, _, own = key.rpartition(".")
+        setattr(model.get_submodule(owner), own, buffer.to(hardware.device if hardware else CPU))
+    model.config.dtype = torch.float32
+    return model.requires_grad_(False)
+
+
+def load_outline(name: str, hardware: Hardware | None = None) -> PreTrainedModel:
+    """The model without its weights. One that cannot fit is refused before they are downloaded."""
     with _loading(name, "model.safetensors"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         check_supported(config)
-        _check_fits(name, config, device, max_memory)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=torch.float32,
-            device_map="auto" if max_memory else None if device.type == "cpu" else device,
-            max_memory=max_memory,
-            # Meta publishes OPT as .bin files alone, which go through torch's weights-only reader.
-            use_safetensors=None if name in OPT.values() else True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    model: PreTrainedModel = loaded[0]
+        if config.num_hidden_layers > _MOST_BLOCKS:
+            raise InputError(f"--large-model: {name} has over {_MOST_BLOCKS} blocks")
+        with torch.device("meta"):
+            outline = _from_config(config)
+        _check_fits(name, outline, hardware or Hardware(memory={CPU: capacity(CPU)}))
+        with init_empty_weights(include_buffers=False), no_init_weights():
+            outline = _from_config(config)
+        outline.tie_weights()
+    return outline
+
+
+def _from_config(config: PreTrainedConfig) -> PreTrainedModel:
+    model: PreTrainedModel
+    model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    return model
+
+
+def _from_pretrained(name: str, config: PreTrainedConfig, dtype: Any) -> PreTrainedModel:
+    config = copy.deepcopy(config)
+    config.dtype = None  # so that "auto" asks the files, which a config may contradict
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        name,
+        config=config,
+        dtype=dtype,
+        # Meta publishes OPT as .bin files alone, which go through torch's weights-only reader.
+        use_safetensors=None if name in OPT.values() else True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
     if missing := sorted(loaded[1]["missing_keys"]):
         raise InputError(f"--large-model: {name} has no weights for {missing[0]}")
-    if any(weight.is_meta for weight in model.parameters()):  # Accelerate left it on disk
-        raise InputError(f"--device-map: the layers of {name} do not fit into the GPUs")
-    # Accelerate's hooks would move each layer's inputs; the engine fetches its weights instead.
-    remove_hook_from_submodules(model)
-    return model.requires_grad_(False)
+    model: PreTrainedModel = loaded[0]
+    return model
+
+
+def _precisions(name: str) -> set[str]:
+    """With several, Transformers rounds all tensors to the first's."""
+    config = cached_file(name, "config.json", local_files_only=True)
+    precisions = set()
+    for file in Path(str(config)).parent.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            precisions |= {tensors.get_slice(key).get_dtype() for key in tensors.offset_keys()}
+    return precisions & {"F16", "BF16", "F32", "F64"}
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
@@ -75,28 +118,16 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _check_fits(
-    name: str, config: PreTrainedConfig, device: torch.device, max_memory: MaxMemory | None
-) -> None:
-    """Refuse a model by its config, before its weights are downloaded or allocated."""
-    if config.num_hidden_layers > _MOST_BLOCKS:
-        raise InputError(f"--large-model: {name} has over {_MOST_BLOCKS} blocks")
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(copy.deepcopy(config))
-    needed = 4 * sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    memory, where = (
-        (sum(max_memory.values()), "--device-map") if max_memory else (memory, str(device))
-    )
-    if needed > memory:
-        advice = ""
-        if device.type == "cuda" and not max_memory:
-            advice = "; try --device-map=auto, or half precision with --offload"
+def _check_fits(name: str, outline: PreTrainedModel, hardware: Hardware) -> None:
+    parameters = dict(outline.named_parameters())
+    needed = weight_bytes(parameters, linear_matrices(outline), (), hardware.storage)
+    needed += sum(buffer.nbytes for buffer in outline.buffers())
+    if hardware.memory and needed > (memory := sum(hardware.memory.values())):
+        where = "--device-map" if len(hardware.memory) > 1 else str(hardware.device)
+        advice = "" if hardware.storage == "nf4" else "; try a smaller --model-dtype"
         raise InputError(
-            f"--large-model: {name} needs {needed / 1e9:,.0f} GB, and {where} has "
-            f"{memory / 1e9:,.0f} GB{advice}"
+            f"--large-model: {name} needs {needed / 1e9:,.1f} GB, and {where} has "
+            f"{memory / 1e9:,.1f} GB{advice}"
         )
 
 

@@ -79,7 +79,7 @@ def adapt(model: PreTrainedModel, options: ModelOptions) -> Any:
     with warnings.catch_warnings(action="ignore"):  # that it has noticed GPT-2's transposed weights
         adapted = peft.get_peft_model(model, config)
     for name, tensor in model.named_parameters():
-        if ".lora_A." in name:  # PEFT's own distribution; B stays 0
+        if ".lora_A." in name and not tensor.is_meta:  # PEFT's own distribution; B stays 0
             values = uniform(tensor.numel(), options.seed, "lora", name)
             tensor.data.copy_(
                 torch.from_numpy(values * np.float32(tensor.shape[1] ** -0.5)).view_as(tensor)

@@ -8,6 +8,7 @@ import copy
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -22,6 +23,7 @@ from torch.utils.data import default_collate
 
 from zo_fed.engine.hardware import Hardware, explaining_memory
 from zo_fed.engine.overlay import LayerProbes, Overlay, Probes
+from zo_fed.engine.quantized import FORMATS
 from zo_fed.engine.weights import Weights
 from zo_fed.engine.workers import spread
 from zo_fed.errors import InputError
@@ -45,15 +47,17 @@ class ModuleLearner:
     ) -> None:
         self._task, self._options, self._hardware = task, options, hardware
         self._private = private
-        if hardware.max_memory:
+        if len(hardware.memory) > 1:
             raise InputError(f"--device-map is for language models, and {options.dataset} has none")
+        if hardware.storage in FORMATS:
+            raise InputError(f"--model-dtype={hardware.storage} is for language models")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
-            self.model = task.model().float().eval().to(hardware.home)
+            self.model = task.model().float().eval().to(hardware.device)
         for parameter in self.model.parameters():
             parameter.data = parameter.data.contiguous()
         self.pins = pins(self.model, None)
-        self.weights = Weights(self.model, hardware)
+        self.weights = Weights(self.model, replace(hardware, storage="float32"))
         self._bytes = sum(weight.nbytes for weight in self.weights.exact.values())
         self._thread = threading.local()
 

@@ -52,7 +52,9 @@ class ModelOptions(TaskOptions, RunOptions):
         "The base model's fingerprint. Default: that of the first participant.",
         pattern=FINGERPRINT,
     )
-    model_dtype: Dtype = option("float32", "Precision of the matrix products.")
+    model_dtype: Dtype = option(
+        "float32", "Precision of the matrix products and of the frozen weights."
+    )
     trainable: str | None = option(
         None,
         "Comma-separated patterns of the tensors to train, such as 'layers.1[01],!bias'. "

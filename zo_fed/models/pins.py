@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from zo_fed.engine.memory import release_pages
+
 _LONGEST_VALUE = 60
 # The settings of an architecture that cannot change what it computes in evaluation mode.
 _WITHOUT_EFFECT = re.compile(
@@ -54,7 +56,10 @@ def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> 
     buffers = [] if tokenizer else list(model.named_buffers())
     for name, weight in sorted([*model.named_parameters(), *buffers]):
         digest.update(f"{name}{list(weight.shape)}".encode())
-        digest.update(weight.detach().cpu().contiguous().numpy().data)
+        for part in weight.detach().flatten().split(2**18):
+            digest.update((part.float() if part.is_floating_point() else part).cpu().numpy().data)
+        if tokenizer:  # any other model's tensors may have been written
+            release_pages(weight)
     if tokenizer:
         digest.update(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode())
         digest.update(json.dumps(tokenizer("A test, 12 words.")["input_ids"]).encode())

@@ -9,6 +9,20 @@ from transformers.pytorch_utils import Conv1D
 
 from zo_fed.engine.architectures import KEY_VALUE_PRODUCTS, OUTPUT_PRODUCTS, blocks_of
 from zo_fed.errors import InputError
+from zo_fed.models.lora import is_adapter
+from zo_fed.models.options import ModelOptions
+
+
+def of_language_model(
+    model: PreTrainedModel, options: ModelOptions, default: str
+) -> dict[str, Tensor]:
+    """`default` is a family's choice of tensors, for where --trainable makes none."""
+    if options.trainable is None and default == "upper-matrices":
+        return upper_matrices(model)
+    if options.trainable is None and default == "upper-outputs":
+        return upper_outputs(model)
+    chosen = matching(model, options.trainable, is_adapter if options.lora else None)
+    return linear_weights(chosen, blocks_of(model)) if default == "upper-outputs" else chosen
 
 
 def matching(
@@ -67,8 +81,3 @@ def linear_weights(tensors: dict[str, Tensor], within: Iterable[nn.Module]) -> d
             "blocks), and the model or --trainable leaves it none"
         )
     return chosen
-
-
-def transposed(model: nn.Module) -> set[str]:
-    """The names of the matrices that are stored as `[in, out]`."""
-    return {f"{name}.weight" for name, each in model.named_modules() if isinstance(each, Conv1D)}

@@ -51,8 +51,11 @@ class Workspace:
         """Before the replica's first pass, as the engine rewires its model."""
         method = spec.new_method()
         trained = replica.trained(method.family().tensors)
-        twin = StockTwin(replica.learner.model, trained) if method.backpropagates else None
-        return cls(spec, method, replica, shares, twin)
+        if not method.backpropagates:
+            return cls(spec, method, replica, shares, None)
+        replica.weights.require_exact("backpropagation")
+        replica.weights.make_exact(list(replica.weights.shapes))
+        return cls(spec, method, replica, shares, StockTwin(replica.learner.model, trained))
 
 
 @dataclass

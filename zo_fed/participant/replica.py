@@ -9,9 +9,9 @@ from torch import Tensor
 from zo_fed.config.spec import ReplaySpec
 from zo_fed.engine.hardware import Hardware, explaining_memory
 from zo_fed.engine.sketch import sketch
+from zo_fed.engine.storage import linear_matrices
 from zo_fed.engine.weights import Weights
 from zo_fed.models.learner import new_learner
-from zo_fed.models.trainable import transposed
 from zo_fed.protocol import Entry
 from zo_fed.protocol.encoding import decode_terms, family_of, rule_of
 from zo_fed.tasks.task import ModuleTask
@@ -23,7 +23,7 @@ from zo_fed.zo.update import Trajectory
 
 # Directions folded into one pass over the weights. Each takes 12 bytes per block of noise.
 _MOST_FOLDED = 2**14
-_TOO_LARGE = "the model does not fit; on a GPU, try --device-map=auto or --offload"
+_TOO_LARGE = "the model does not fit; try a smaller --model-dtype, or on GPUs --device-map=auto"
 
 
 class Replica:
@@ -48,8 +48,14 @@ class Replica:
         self.trained, self.space = cache(self._trained), cache(self._space)
 
     def sketch(self, family: Family, round: int | None = None) -> Sketch:
-        """Of that family's tensors, in the rows that a round reads: by default, its own."""
-        matrices = [self.weights.exact[name] for name in self.trained(family.tensors)]
+        """Of that family's tensors, in the rows that a round reads: by default, its own.
+
+        Rounded weights have none. They cannot drift for long, as they are rebuilt from the ledger.
+        """
+        names = self.trained(family.tensors)
+        if self.weights.rounded:
+            return []
+        matrices = [self.weights.exact[name] for name in names]
         return sketch(matrices, self.round if round is None else round)
 
     def apply(self, entries: Iterable[Entry]) -> None:
@@ -60,14 +66,20 @@ class Replica:
     def queue(self, entries: Iterable[Entry]) -> None:
         """Like `apply`, but the last steps may stay unwritten, to be folded with further ones."""
         for entry in entries:
-            family, rule = family_of(entry), rule_of(entry)
-            if (family, rule) != (self.family, self._rule):
-                self.write()
-                self.family, self._rule = family, rule
-                self._unwritten = Trajectory(rule.momentum, rule.weight_decay)
             with explaining_memory(_TOO_LARGE):
-                self._take_steps(entry, self.space(family), rule)
+                self._take_steps(entry, self.prepare(family_of(entry), rule_of(entry)), self._rule)
             self.round = entry.round
+
+    def prepare(self, family: Family, rule: Rule) -> DirectionSpace:
+        """For entries of this kind."""
+        if (family, rule) != (self.family, self._rule):
+            self.write()
+            self.family, self._rule = family, rule
+            self._unwritten = Trajectory(rule.momentum, rule.weight_decay)
+        space = self.space(family)
+        if rule.state_bytes:
+            self.weights.require_exact("momentum, Adam or a preconditioner")
+        return space
 
     def write(self) -> None:
         if self.family and self._unwritten.steps:
@@ -102,13 +114,17 @@ class Replica:
 
     def _trained(self, default: str) -> dict[str, Tensor]:
         """The tensors that a family's directions lie in, in the order of their names."""
-        return dict(sorted(self.learner.trainable(default).items()))
+        tensors = dict(sorted(self.learner.trainable(default).items()))
+        with explaining_memory(_TOO_LARGE):
+            self.weights.prepare_to_train(tensors)
+        return tensors
 
     def _space(self, family: Family) -> DirectionSpace:
         """Its scaling follows from the weights as they are when it is first used."""
         tensors = self.trained(family.tensors)
+        if family.scaling:
+            self.weights.require_exact("a mask or a scaling of the directions")
         factors = SCALINGS[family.scaling](tensors, family.level) if family.scaling else {}
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        return DirectionSpace(
-            family, shapes, self.hardware.device, factors, transposed(self.learner.model)
-        )
+        transposed = [name for name, it_is in linear_matrices(self.learner.model).items() if it_is]
+        return DirectionSpace(family, shapes, self.hardware.device, factors, transposed)

@@ -39,7 +39,8 @@ class Participant:
     shares_cores: bool = False
     shares_data_dir: bool = False
     on_first_welcome: Callable[[str], None] = lambda role: None
-    # The simulation's participant has every id. Any other is told its one.
+    # The simulation's participant has every id, and one of `zo-fed run` may have several.
+    # Any other is told its one.
     ids: Sequence[int] = ()
     group: ProcessGroup = field(default_factory=ProcessGroup)
     # The last words of the current stream.
@@ -57,7 +58,10 @@ class Participant:
         hello = Hello(
             role=role, options=json.dumps(self.given.values), idle_options=self.given.idle
         )
-        if self.local.client_id is not None:
+        if isinstance(self.ids, range) and len(self.ids) > 1:
+            hello.served.first, hello.served.stop = self.ids.start, self.ids.stop
+            hello.served.step = self.ids.step
+        elif self.local.client_id is not None:
             hello.pinned_id = self.local.client_id
         elif self.ids:
             hello.former_id = self.ids[0]
@@ -101,6 +105,8 @@ class Participant:
             from zo_fed.participant.worker import Worker
 
             sharing = spec.num_sample_clients if self.shares_cores else 1
+            if isinstance(self.ids, range):
+                sharing = min(sharing, self.ids.step)
             hardware = choose_hardware(
                 spec.model_dtype, self.local, welcome.client_id, sharing, self.group
             )
@@ -108,7 +114,9 @@ class Participant:
                 spec, self.local, hardware, scores=self.scores, serves_all=self.shares_data_dir
             )
         clients = [id for id in self.ids if id < spec.num_clients and self.measures]
-        ready = self.worker.ready(spec, clients, self.given, welcome.run)
+        ready = self.worker.ready(
+            spec, clients, self.given, welcome.run, restores=not self._rebuilt
+        )
         ready.rebuilt, self._rebuilt = self._rebuilt, False
         return ready
 
@@ -167,13 +175,17 @@ class Participant:
         match goodbye.cause:
             case Goodbye.FINISHED:
                 log.info("The run has finished")
-                for budget in self.worker.budgets.values() if self.worker else ():
-                    budget.report()
+                if self.worker:
+                    self.worker.discard_snapshot()
+                    for budget in self.worker.budgets.values():
+                        budget.report()
             case Goodbye.REFUSED:
                 raise InputError(f"refused by the master: {self.goodbye.reason}")
             case Goodbye.STOPPED:
                 raise RunError(f"the run stopped: {self.goodbye.reason}")
             case Goodbye.REBUILD:
                 log.warning("Rebuilding a replica from the ledger: %s", self.goodbye.reason)
+                if self.worker:
+                    self.worker.discard_snapshot()
                 self._drop_worker()
                 self._rebuilt = True

@@ -33,7 +33,7 @@ def kept_weights(run: Path) -> dict[int, Path]:
 def load_weights(file: Path, replica: Replica) -> ServerState:
     state: ServerState = defaultdict(dict)
     try:
-        tensors = load_file(file, str(replica.hardware.home))
+        tensors = load_file(file, str(replica.hardware.device))
         for name, weight in replica.trained(Family().tensors).items():
             weight.data.copy_(tensors.pop(name))
     except (SafetensorError, KeyError, RuntimeError) as error:

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,8 @@ from zo_fed.config.local import Local
 from zo_fed.config.plugins import plugin_pins
 from zo_fed.config.spec import Given, Spec
 from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.quantized import FORMATS
+from zo_fed.engine.storage import linear_matrices
 from zo_fed.errors import InputError, RunError
 from zo_fed.methods import calibration
 from zo_fed.methods.method import Plan, Report, WeightMethod
@@ -21,17 +24,23 @@ from zo_fed.participant.memory import ClientMemory
 from zo_fed.participant.own_pin import OwnPin
 from zo_fed.participant.private_client import PrivateClient
 from zo_fed.participant.replica import Replica
+from zo_fed.participant.snapshots import Snapshots
 from zo_fed.participant.weight_averaging import WeightAveraging
-from zo_fed.protocol import Instruction, Measurement, Ready, Reply
+from zo_fed.protocol import Entry, Instruction, Measurement, Ready, Reply
 from zo_fed.protocol.encoding import encode_row, plan_of
 from zo_fed.stages.options import CompressionOptions
+from zo_fed.store.folder import SNAPSHOTS
 from zo_fed.store.ledger import Ledger
 from zo_fed.store.pins import TRAINING_DATA, VALIDATION_DATA
 from zo_fed.tasks.shares import Shares
 from zo_fed.tasks.splits import validation_batches, validation_split
-from zo_fed.zo.terms import Directions
+from zo_fed.zo.sketches import Sketch
+from zo_fed.zo.terms import Directions, Family
 
 log = logging.getLogger(__name__)
+
+# With fused kernels, a sketch takes as many launches as the rest of a round.
+_SKETCHED_EVERY = 32
 
 
 class Worker:
@@ -45,6 +54,7 @@ class Worker:
         shares = Shares(spec, local.data_dir, tokenizer, serves_all=serves_all)
         self._workspace = Workspace.of(spec, replica, shares)
         self._averaging = None
+        _check_quantization_has_effect(replica, self._workspace.method.family())
         if isinstance(self._workspace.method, WeightMethod):
             if not (serves_all and local.output_dir):
                 raise RunError("the master asks for a method that runs only in the simulation")
@@ -59,13 +69,22 @@ class Worker:
         # Where it serves all, the ids alone tell the clients apart, wherever their data are moved.
         self._site = None if serves_all else local.data_dir
         self._unkept: list[OwnPin] = []
+        self._role = "evaluator" if scores else "clients"
+        self._snapshots: Snapshots | None = None
         self.budgets: dict[int, Budget] = {}
         log.info("Loaded, on %s", hardware.device)
 
-    def ready(self, spec: Spec, client_ids: Sequence[int], given: Given, run: int) -> Ready:
+    def ready(
+        self, spec: Spec, client_ids: Sequence[int], given: Given, run: int, *, restores: bool
+    ) -> Ready:
         """Open these clients' data, and give the account of it that the run calls for."""
         workspace, folder = self._workspace, self._local.output_dir
         workspace.spec, workspace.method = spec, spec.new_method()  # its --iterations may be new
+        if folder and self._group.size == 1 and not self.round:
+            file = folder / SNAPSHOTS / f"{self._role}.safetensors"
+            self._snapshots = Snapshots(file, self.replica, run)
+            if restores and (last := self._snapshots.restore()):
+                self._reach(last)
         ready = Ready(pins=self._pins, round=self.round, checksum=self._checksum)
         self.close()
         self._unkept = []
@@ -96,22 +115,26 @@ class Worker:
 
     def apply_entries(self, instruction: Instruction) -> None:
         """They are written once no more follow."""
+        timed: AbstractContextManager[None] = nullcontext()
         if instruction.entries:
-            last = instruction.entries[-1]
-            self.round, self._checksum = last.round, zlib.crc32(last.SerializeToString())
+            self._reach(last := instruction.entries[-1])
             while self._unkept and self._group.leads:
                 self._unkept.pop().keep()
+            timed = self._snapshots.applying(last) if self._snapshots else timed
         writer = self._averaging or self.replica
-        writer.queue(instruction.entries)
+        with timed:
+            writer.queue(instruction.entries)
         if instruction.kind != Instruction.CATCH_UP:
             writer.write()
+
+    def discard_snapshot(self) -> None:
+        if self._snapshots:
+            self._snapshots.discard()
 
     def answer(self, instruction: Instruction) -> Reply:
         """Do as it says, once its entries are applied."""
         replica, round = self.replica, instruction.base_round
-        own = replica.sketch(replica.family or self._workspace.method.family())
-        # In the mean over a client's processes, the drift of any of their replicas shows.
-        reply = Reply(base_round=round, sketch=np.mean(self._group.gathered(own), axis=0).tolist())
+        reply = Reply(base_round=round, sketch=self._sketch(instruction))
         if instruction.kind == Instruction.SCORE:
             log.debug("Scoring round %d", round)
             reply.score.CopyFrom(score(replica, self._validation))
@@ -128,6 +151,18 @@ class Worker:
         """Let go of the privacy records."""
         while self.budgets:
             self.budgets.popitem()[1].close()
+
+    def _reach(self, last: Entry) -> None:
+        self.round, self._checksum = last.round, zlib.crc32(last.SerializeToString())
+
+    def _sketch(self, instruction: Instruction) -> Sketch:
+        replica, routine = self.replica, (Instruction.MEASURE, Instruction.FOLLOW)
+        if replica.hardware.fused and instruction.kind in routine and self.round % _SKETCHED_EVERY:
+            return []
+        own = replica.sketch(replica.family or self._workspace.method.family())
+        # In the mean over a client's processes, the drift of any of their replicas shows.
+        every = self._group.gathered(own)
+        return list(np.mean(every, axis=0)) if all(every) else []
 
     def _measure(self, asked: Instruction) -> list[Measurement]:
         workspace, ids, plan = self._workspace, asked.client_ids, plan_of(asked)
@@ -163,6 +198,17 @@ class Worker:
         if self._group.leads:
             self.budgets[id].record(request, measurement)
         return measurement
+
+
+def _check_quantization_has_effect(replica: Replica, family: Family) -> None:
+    hardware, linear = replica.hardware, linear_matrices(replica.learner.model)
+    if hardware.storage not in FORMATS or replica.weights.compact.keys() & linear.keys():
+        return
+    if not (hardware.int8 and replica.space(family).factored):
+        raise InputError(
+            f"--model-dtype={hardware.storage} would have no effect, as every matrix is trained in "
+            "float32. Add --lora, --trainable or --method=fast"
+        )
 
 
 def _report(

@@ -27,24 +27,35 @@ class Down(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., instruction: _Optional[_Union[Instruction, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("role", "options", "pinned_id", "former_id", "idle_options")
+    __slots__ = ("role", "options", "pinned_id", "former_id", "served", "idle_options")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         CLIENT: _ClassVar[Hello.Role]
         EVALUATOR: _ClassVar[Hello.Role]
     CLIENT: Hello.Role
     EVALUATOR: Hello.Role
+    class Range(_message.Message):
+        __slots__ = ("first", "stop", "step")
+        FIRST_FIELD_NUMBER: _ClassVar[int]
+        STOP_FIELD_NUMBER: _ClassVar[int]
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        first: int
+        stop: int
+        step: int
+        def __init__(self, first: _Optional[int] = ..., stop: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
     ROLE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     PINNED_ID_FIELD_NUMBER: _ClassVar[int]
     FORMER_ID_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
     IDLE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     role: Hello.Role
     options: str
     pinned_id: int
     former_id: int
+    served: Hello.Range
     idle_options: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, role: _Optional[_Union[Hello.Role, str]] = ..., options: _Optional[str] = ..., pinned_id: _Optional[int] = ..., former_id: _Optional[int] = ..., idle_options: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, role: _Optional[_Union[Hello.Role, str]] = ..., options: _Optional[str] = ..., pinned_id: _Optional[int] = ..., former_id: _Optional[int] = ..., served: _Optional[_Union[Hello.Range, _Mapping]] = ..., idle_options: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("spec", "client_id", "run")

@@ -49,7 +49,7 @@ def check_reply(method: Method, asked: Instruction, reply: Reply) -> None:
                 f"its report has the wrong number of scalars: rows of {found}, where the method's "
                 f"report_sizes gives {wanted}"
             )
-    if len(reply.sketch) != (0 if asked.kind == Instruction.CATCH_UP else SKETCH_SIZE):
+    if len(reply.sketch) not in (0, 0 if asked.kind == Instruction.CATCH_UP else SKETCH_SIZE):
         raise Refusal("its sketch has the wrong length")
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -29,6 +30,9 @@ from zo_fed.store.views import METRICS, Views
 
 CONFIG, SUMMARY, SPLIT, DIVERGED = "config.yaml", "summary.json", "split.json", "diverged.txt"
 _LOCK, _ADDRESS = ".lock", ".address"
+
+# Of replicas, while the run lasts.
+SNAPSHOTS = "snapshots"
 
 
 class RunFolder:
@@ -109,6 +113,7 @@ class RunFolder:
         summary = {"rounds": rounds, **self.totals(rounds), "final_eval": final}
         summary["cut"] = self.ledger.round_line(rounds).get("cut", 0)
         self._views.close()
+        shutil.rmtree(self.path / SNAPSHOTS, ignore_errors=True)
         replace(self.path / SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
         return summary
 

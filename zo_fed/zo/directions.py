@@ -3,6 +3,7 @@
 A direction depends on its key and on each tensor's name and shape, and on nothing else.
 """
 
+import copy
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from zo_fed.zo.terms import DEEPEST, KEY, Array, DirectionKeys, Family
 Product = Callable[[Tensor, Tensor], Tensor]
 # Outer products in one matrix product: enough for full speed, in some tens of megabytes.
 _COLLAPSED = 1024
+# Entries of a tensor that `sums` gives at once.
+MOST_SUMMED = 2**22
 
 
 def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
@@ -82,6 +85,18 @@ class DirectionSpace:
         if device not in self._elsewhere:
             self._elsewhere[device] = self._on(device)
         return self._elsewhere[device]
+
+    def within(self, name: str) -> "DirectionSpace":
+        """The same directions, to be read in one tensor alone. Many of them take less memory so."""
+        part, own = copy.copy(self), self._tensor == self.names.index(name)
+        part.noise = self.noise.part(
+            [f"{name}/u", f"{name}/v"] if name in self.factored else [name]
+        )
+        part._elsewhere = {self.noise.table.device: part}
+        part._tensor, part._scale, part._is_right = (
+            values[own] for values in (self._tensor, self._scale, self._is_right)
+        )
+        return part
 
     def terms(self, keys: DirectionKeys, coefficients: Array) -> "DrawnTerms":
         if not len(keys):
@@ -160,7 +175,7 @@ def _by_numbers(name: str) -> str:
 
 
 def _row_blocks(rows: int, width: int) -> Iterator[slice]:
-    step = max(1, 2**22 // width)
+    step = max(1, MOST_SUMMED // width)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 

@@ -5,8 +5,9 @@ a window of the table times a sign; offset and sign follow from the key, the mat
 block's number. So noise costs one read from cache, and any rows can be had without the rest.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -59,6 +60,16 @@ class Noise:
             self.blocks[name] = blocks = Blocks(rows, width, self.period // width, len(salts))
             salts += keys(-(-rows // blocks.rows_each), "blocks", name).tolist()
         self._salts = np.array(salts, dtype=np.uint64)
+
+    def part(self, names: Sequence[str]) -> "Noise":
+        """Of these matrices alone, which follow one another."""
+        part, first = copy.copy(self), self.blocks[names[0]].first
+        part._spectrum = self._spectrum
+        part.blocks = {
+            n: replace(self.blocks[n], first=self.blocks[n].first - first) for n in names
+        }
+        part._salts = self._salts[first:][: sum(len(list(own)) for own in part.blocks.values())]
+        return part
 
     def draw(self, keys: Keys, coefficients: NDArray[np.floating]) -> "Draw":
         """Noise for each key, times its coefficient. Both are `[terms, blocks]`."""

@@ -58,6 +58,12 @@ class Rule:
     # gradient of each round's last step. This is that mean's smoothing.
     preconditioning: float | None = None
 
+    @property
+    def state_bytes(self) -> int:
+        """What a replica keeps for each trained parameter, beside its value."""
+        tensors = 2 if self.name == "adam" else 1 if self.momentum else 0
+        return 4 * (tensors if self.preconditioning is None else tensors + 1)
+
 
 class Directions:
     """Some of the directions at an address, such as "direction/7/0". Every replica has the same.
