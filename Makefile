@@ -17,7 +17,7 @@ demo: $(VENV)/.ready
 	$(BIN)/zo-fed run --config configs/demo.yaml
 
 test: lint check-proto
-	$(BIN)/pytest --numprocesses=2
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

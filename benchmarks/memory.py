@@ -20,7 +20,7 @@ from benchmarks.runs import peak_megabytes, print_header, print_row
 from benchmarks.specs import spec_of
 from zo_fed.config.local import Local
 from zo_fed.engine.hardware import choose_hardware
-from zo_fed.launch.memory import keep_freed_memory
+from zo_fed.launch.memory import tune_allocators
 from zo_fed.methods import Plan
 from zo_fed.participant.client import Client, Workspace
 from zo_fed.participant.replica import Replica
@@ -55,7 +55,7 @@ def inference(device: str, data: Path, options: dict) -> float:
 
 def client(device: str, data: Path, options: dict) -> tuple[float, float, float]:
     """The peak, the trained tensors' gigabytes in float32, and the seconds of a round."""
-    keep_freed_memory()  # as the command line does
+    tune_allocators()  # as the command line does
     local = Local(device=device, max_memory=options.pop("max_memory"))
     spec = spec_of(**options)
     replica = Replica(spec, choose_hardware(spec.model_dtype, local))

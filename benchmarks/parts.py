@@ -13,7 +13,7 @@ from benchmarks.runs import train
 from benchmarks.specs import given_of, rge_entry, spec_of
 from zo_fed.config.local import Local
 from zo_fed.engine.hardware import choose_hardware
-from zo_fed.launch.memory import keep_freed_memory
+from zo_fed.launch.memory import tune_allocators
 from zo_fed.master.master import Master
 from zo_fed.master.peer import Identity
 from zo_fed.methods import Plan
@@ -29,7 +29,7 @@ from zo_fed.tasks.splits import validation_batches, validation_split
 
 def load(model: str, **options) -> Replica:
     spec = spec_of(large_model=model, **options)
-    keep_freed_memory()  # as the command line does
+    tune_allocators()  # as the command line does
     return Replica(spec, choose_hardware(spec.model_dtype, Local(device="cpu")))
 
 

@@ -26,6 +26,7 @@ PREFERRED, SUBSTITUTE = "facebook/opt-125m", "distilbert/distilgpt2"
 torch.set_num_threads(1)
 hardware._TORCH_THREADS = 1
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of them compiles the package anew
 
 
 @cache

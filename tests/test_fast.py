@@ -42,7 +42,7 @@ def test_a_step_minimises_the_misfit_plus_the_change_of_the_outputs():
     [step] = method.solve(factors, mean)
 
     covariance = inputs.T @ inputs / 30
-    metric = covariance + np.median(np.linalg.eigvalsh(covariance)) * np.eye(8)
+    metric = covariance + method.ridge * np.median(np.linalg.eigvalsh(covariance)) * np.eye(8)
     damping = method.damping * np.mean(np.sum(inputs @ np.linalg.inv(metric) * inputs, axis=1))
     misfit = -signs * (inputs @ step) - method.gain / (1 + np.exp(-factors.margins))
     of_anchors = (method.anchoring * signs.mean() ** 2) ** 2 * 30 * mean * (mean @ step)
@@ -62,7 +62,7 @@ def test_anchors_let_clients_that_each_hold_one_label_learn_together():
             signal = 0.3 * sign * np.resize([1, -1], 40)
             return 5 + signal + rng.normal(size=(count, 40)), np.full(count, sign)
 
-        for _ in range(10):
+        for _ in range(15):
             batches = [logistic(*examples(sign, 64), weights) for sign in (-1.0, 1.0)]
             mean = np.mean([batch.layers[0].inputs for batch in batches], axis=(0, 1))
             weights = weights - np.mean([method.solve(batch, mean)[0] for batch in batches], axis=0)

@@ -132,7 +132,8 @@ def test_a_pages_links_and_flags_exist(page):
         assert not anchor or anchor in anchors(target)
     known = {flag(prefix + name) for name in all_fields() for prefix in ("", "no_")}
     known |= {"--help", *(name for command in COMMANDS.values() for name in command.arguments)}
-    if page.name not in ("decomfl.md", "deployment.md", "scaling.md"):  # of other programs too
+    # These name those of other programs, or of earlier releases, too.
+    if page.name not in ("decomfl.md", "deployment.md", "scaling.md", "CHANGELOG.md"):
         assert {word.replace("_", "-") for word in re.findall(r"`(--[\w-]+)", text)} <= known
 
 

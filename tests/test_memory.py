@@ -116,8 +116,10 @@ def test_rounded_weights_refuse_what_needs_float32():
 def test_a_run_without_room_for_float32_trains_alike_and_exports_exactly(tiny, capsys):
     options = {"large_model": tiny, "dataset": "demo", "iterations": 6, "lr": 0.002, "mu": 0.02}
     options |= {"model_dtype": "float16", "local_update_steps": 2, "device": "cpu"}
-    small, large = zo_fed.simulate(max_memory=0.1, **options), zo_fed.simulate(**options)
-    assert capsys.readouterr().out.count("kept in half precision") == 1
+    small = zo_fed.simulate(max_memory=0.1, **options)
+    assert "kept in half precision" in capsys.readouterr().out
+    large = zo_fed.simulate(**options)
+    assert "kept in half precision" not in capsys.readouterr().out
     assert losses(small.folder) == pytest.approx(losses(large.folder), abs=0.02)
     one, other, base = (
         torch.cat([p.flatten() for p in zo_fed.load_model(*where).parameters()])

@@ -14,7 +14,7 @@ from zo_fed.config.section import flag, suggestion
 from zo_fed.config.sources import check_paths, load_plugins_of, read_options
 from zo_fed.engine.options import started_in_process_group
 from zo_fed.errors import InputError, RunError, explaining_os_errors
-from zo_fed.launch.memory import keep_freed_memory
+from zo_fed.launch.memory import tune_allocators
 from zo_fed.report.logs import log_to_screen
 
 
@@ -39,7 +39,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if command.loads_model:
         check_paths(given, local)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions too
-    keep_freed_memory()
+    tune_allocators()
     log_to_screen()
     command.action(arguments, given, local)
 

@@ -41,7 +41,7 @@ class Weights(Storage):
             if self.hardware.storage not in ("float16", "bfloat16"):
                 raise InputError(
                     f"with its trained tensors in float32, the model needs {needed / 1e9:,.1f} GB "
-                    "and does not fit. Train fewer, with --lora, --trainable or --method=fast"
+                    "and does not fit. Train fewer, with --lora or --trainable"
                 )
             log.info("Float32 weights would not fit, so they are kept in half precision")
             self.rounded = RoundedMatrices(self.checkpoint)

@@ -17,7 +17,7 @@ from zo_fed.config.local import Local
 from zo_fed.config.plugins import load_plugins
 from zo_fed.config.spec import Given, Spec
 from zo_fed.errors import RunError, explaining_os_errors, first_line
-from zo_fed.launch.memory import keep_freed_memory
+from zo_fed.launch.memory import tune_allocators
 from zo_fed.launch.participant import join
 from zo_fed.report.logs import PROGRESS, logging_to
 
@@ -25,7 +25,7 @@ from zo_fed.report.logs import PROGRESS, logging_to
 def main() -> None:
     orders: SimpleQueue[dict[str, Any]] = SimpleQueue()
     threading.Thread(target=_read, args=[orders], daemon=True).start()
-    keep_freed_memory()
+    tune_allocators()
     to_launcher = logging.StreamHandler(sys.stdout)
     to_launcher.setLevel(PROGRESS)
     to_launcher.setFormatter(logging.Formatter("%(levelname)s %(message)s"))

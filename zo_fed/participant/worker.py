@@ -207,7 +207,7 @@ def _check_quantization_has_effect(replica: Replica, family: Family) -> None:
     if not (hardware.int8 and replica.space(family).factored):
         raise InputError(
             f"--model-dtype={hardware.storage} would have no effect, as every matrix is trained in "
-            "float32. Add --lora, --trainable or --method=fast"
+            "float32. Add --lora or --trainable, or choose a method that trains fewer"
         )
 
 
