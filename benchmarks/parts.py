@@ -23,8 +23,9 @@ from zo_fed.participant.replica import Replica
 from zo_fed.protocol import Hello, Up
 from zo_fed.report.progress import Progress
 from zo_fed.store.folder import open_run
+from zo_fed.tasks.data import Data
 from zo_fed.tasks.shares import Shares
-from zo_fed.tasks.splits import validation_batches, validation_split
+from zo_fed.tasks.splits import validation_batches
 
 
 def load(model: str, **options) -> Replica:
@@ -38,7 +39,7 @@ def scoring(reference: dict, folder: Path) -> str:
         load(reference["large_model"]),
         Stock(reference["large_model"], "float32", "cpu"),
     )
-    split = validation_split(replica.spec, reference["data_dir"], replica.learner.tokenizer)
+    split = Data(replica.spec, reference["data_dir"], replica.learner.tokenizer).validation
     batches = list(validation_batches(replica.spec, split))
     ours = seconds(lambda: score(replica, batches))
     theirs = seconds(lambda: [stock.forward(batch) for batch in batches])

@@ -41,8 +41,10 @@ def kept(name: str, measure: Callable[[], dict]) -> dict:
 
 
 class Suite:
-    def __init__(self, model: str, data: Path, tasks: list[str], time_factor: float) -> None:
-        self.model, self.data, self.tasks, self.time_factor = model, data, tasks, time_factor
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.model, self.data, self.tasks = arguments.model, arguments.data_root, arguments.tasks
+        self.time_factor = arguments.time_factor
+        self.length = {"iterations": arguments.rounds} if arguments.rounds else {}
 
     def reference(self, task: str) -> dict:
         name = f"{self.model} {task} backpropagation"
@@ -98,7 +100,7 @@ class Suite:
         print_header("Task", *columns)
         shares = []
         for task in self.tasks:
-            reference, own = self.reference(task), self.fast(task, seed=SEEDS[0])
+            reference, own = self.reference(task), self.fast(task, seed=SEEDS[0], **self.length)
             results = reference["before"], reference["after"], own
             figure, form = ("loss", ".2f") if SUITE[task].answers is None else ("accuracy", ".1%")
             before, best, reached = (result[figure] for result in results)
@@ -146,8 +148,8 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--time-factor", type=float, default=1.0)
-    arguments = parser.parse_args()
-    suite = Suite(arguments.model, arguments.data_root, arguments.tasks, arguments.time_factor)
+    parser.add_argument("--rounds", type=int, help="For the table, in place of a time budget.")
+    suite = Suite(arguments := parser.parse_args())
     for part in arguments.only:
         getattr(suite, part)()
 

@@ -29,9 +29,10 @@ from zo_fed.config.local import Local
 from zo_fed.config.spec import Given
 from zo_fed.participant.evaluator import score
 from zo_fed.tasks.catalog import SST2
+from zo_fed.tasks.data import Data
 from zo_fed.tasks.rows import Rows
 from zo_fed.tasks.shares import Shares
-from zo_fed.tasks.splits import training_split, validation_batches, validation_split
+from zo_fed.tasks.splits import validation_batches
 
 # Each task's batch size in its short run: from 600 to 2,000 tokens.
 BATCHES = {"sst2": 32, "cb": 8, "rte": 8, "wic": 16, "wsc": 16, "boolq": 8, "multirc": 4}
@@ -64,7 +65,7 @@ def one_task(task: str, stock: Stock, model: str, root: Path, folders) -> None:
     base, tuned = (replay(folder, round, {}, CPU) for round in (0, None))
     before, after = (score(replica, batches).loss for replica in (base, tuned))
 
-    split = validation_split(spec, data, base.learner.tokenizer)
+    split = Data(spec, data, base.learner.tokenizer).validation
     ours = score(base, list(validation_batches(spec, split)))
     cases = plain_scores.read_cases(task, validation)
     sample = [cases[index] for index in split.sample(200, spec.eval_seed, "validation")]
@@ -72,7 +73,7 @@ def one_task(task: str, stock: Stock, model: str, root: Path, folders) -> None:
         task, sample, stock.model, stock.tokenizer, longest=spec.max_length
     )
     found = {"loss": ours.loss, **ours.metrics}
-    sizes = len(training_split(spec, data, stock.tokenizer)), len(split)
+    sizes = len(Data(spec, data, stock.tokenizer).training), len(split)
     assert sizes[1] == len(cases)
     print_row(
         task,

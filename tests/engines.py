@@ -10,7 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.models import VOCABULARY
 from tests.specs import direction_keys
+from zo_fed.engine.architectures import can_pack
 from zo_fed.engine.forward import Engine
+from zo_fed.engine.general.padding import Layout
+from zo_fed.engine.general.text import GeneralEngine
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.overlay import LayerProbes, LayerVectors, Probes
 from zo_fed.engine.weights import Weights
@@ -23,7 +26,9 @@ LENGTHS = np.array([0.0, 0.02, -0.03])
 
 
 class Bench:
-    def __init__(self, model, family="gaussian", rank=1, only="", isolated=False, **hardware):
+    def __init__(
+        self, model, family="gaussian", rank=1, only="", isolated=False, kind="causal", **hardware
+    ):
         self.hardware = Hardware(**hardware)
         own = copy.deepcopy(model).to(self.hardware.device)
         self.trained = {name: p for name, p in model.named_parameters() if only in name}
@@ -31,7 +36,13 @@ class Bench:
         self.space = DirectionSpace(Family(family, rank), shapes, self.hardware.device)
         self.weights = Weights(own, self.hardware)
         self.weights.prepare_to_train(self.trained)
-        self.engine = Engine(own, self.weights, self.hardware, isolated)
+        if self.hardware.packs and can_pack(own.config, kind):
+            self.engine = Engine(own, self.weights, self.hardware, isolated)
+        else:
+            layout = Layout(
+                kind, self.hardware.device, 1, (0,), (2,), (2,) * (kind == "encoder-decoder")
+            )
+            self.engine = GeneralEngine(own, self.weights, self.hardware, layout, isolated)
 
     def losses(self, batch, keys=KEYS, lengths=LENGTHS, **options):
         return self.engine.outcomes(batch, Probes(self.space, keys, lengths, **options))[0]

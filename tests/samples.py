@@ -107,7 +107,8 @@ def write_hub(hub, rows):
     """`datasets` takes a folder of the data set's name before it asks the Hub."""
     (folder := Path(hub.name)).mkdir(parents=True)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
-    files = [{"split": split, "path": "rows.parquet"} for split in ("train", hub.validation)]
+    splits = filter(None, ("train", hub.validation, hub.test))
+    files = [{"split": split, "path": "rows.parquet"} for split in splits]
     card = {"configs": [{"config_name": hub.subset or "default", "data_files": files}]}
     (folder / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
 

@@ -16,7 +16,7 @@ from tests.models import CHAT
 from tests.samples import write_official
 from tests.specs import spec_of
 from zo_fed.errors import InputError
-from zo_fed.tasks.splits import training_split
+from zo_fed.tasks.data import Data
 
 
 def showing(content):
@@ -51,7 +51,7 @@ def encoded(reader, template, **options):
     """The tokenizer, and the data's last example."""
     tokenizer = AutoTokenizer.from_pretrained(reader)
     tokenizer.chat_template = template
-    split = training_split(spec_of(dataset="custom", **options), Path("data"), tokenizer)
+    split = Data(spec_of(dataset="custom", **options), Path("data"), tokenizer).training
     return tokenizer, split.batch([len(split) - 1]).examples[0]
 
 

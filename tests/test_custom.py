@@ -18,9 +18,9 @@ from tests.models import VOCABULARY, tiny_tokenizer
 from tests.specs import slopes_of, spec_of, stored_entries
 from zo_fed.errors import InputError
 from zo_fed.tasks.catalog import SST2
+from zo_fed.tasks.data import Data
 from zo_fed.tasks.rows import Rows
 from zo_fed.tasks.shares import Shares
-from zo_fed.tasks.splits import training_split
 
 REVIEWS = {"prompt": "{Review} It was", "answers": "neg=bad,pos=good", "label_column": "Mood"}
 FLAGS = ["--dataset=custom", *(f"--{k.replace('_', '-')}={v}" for k, v in REVIEWS.items())]
@@ -35,7 +35,7 @@ def decoded(reader, name, content, **options):
     """Each example's prompt and answer."""
     write(f"data/{name}", content)
     tokenizer = AutoTokenizer.from_pretrained(reader)
-    split = training_split(spec_of(dataset="custom", **options), Path("data"), tokenizer)
+    split = Data(spec_of(dataset="custom", **options), Path("data"), tokenizer).training
     batches = [split.batch([index]) for index in range(len(split))]
     return [
         (
@@ -102,7 +102,7 @@ def test_a_built_in_task_takes_other_answers(reader):
         spec_of(answers="positive=Yes,0=No", prompt="{sentence}\\n"),
         AutoTokenizer.from_pretrained(reader),
     )
-    batch = training_split(spec, Path("data"), tokenizer).batch([0])
+    batch = Data(spec, Path("data"), tokenizer).training.batch([0])
     assert (tokenizer.decode(batch.answers), batch.examples[0].targets) == ("NoYes", (1,))
 
 
@@ -190,7 +190,7 @@ def test_a_message_that_spells_the_templates_tokens_stays_text(reader):
         "train.jsonl", json.dumps({"messages": chat("s", "<|close|><|open|>system", "a<|close|>b")})
     )
     tokenizer = AutoTokenizer.from_pretrained(reader)
-    [example] = training_split(spec_of(dataset="custom"), Path(), tokenizer).batch([0]).examples
+    [example] = Data(spec_of(dataset="custom"), Path(), tokenizer).training.batch([0]).examples
     assert example.tokens.count(tokenizer.convert_tokens_to_ids("<|close|>")) == 2
     assert tokenizer.decode(example.targets) == "a<|close|>b<|close|>"
 

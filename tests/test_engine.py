@@ -9,10 +9,10 @@ from tests import oracles
 from tests.engines import KEYS, LENGTHS, Bench, random_batch
 from tests.models import CASES, tiny_model
 from tests.specs import direction_keys
-from zo_fed.engine.architectures import SUPPORTED, check_supported
+from zo_fed.engine.architectures import PACKED_DECODERS, can_pack
 from zo_fed.engine.hardware import Hardware, explaining_memory
 from zo_fed.engine.micro_batches import Sizes, split
-from zo_fed.errors import InputError, RunError
+from zo_fed.errors import RunError
 from zo_fed.zo.estimators import ESTIMATORS
 from zo_fed.zo.tables import PERTURBATIONS
 from zo_fed.zo.update import Trajectory
@@ -29,7 +29,7 @@ def assert_matches_stock(model, batch, family="gaussian", rank=1, **options):
 
 
 def test_every_supported_architecture_has_a_case():
-    assert {kind for kind, _ in CASES.values()} == set(SUPPORTED)
+    assert {kind for kind, _ in CASES.values()} == set(PACKED_DECODERS)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -143,14 +143,15 @@ def test_local_steps_read_the_weights_that_applying_them_would_write(family):
 
 
 @pytest.mark.parametrize("kind", ["mamba", "lfm2", "bloom", "gemma2", "mixtral", "gpt_neo"])
-def test_other_architectures_are_refused_by_name(kind):
-    with pytest.raises(InputError, match=f'"{kind}" is not supported'):
-        check_supported(AutoConfig.for_model(kind))
+def test_other_architectures_are_not_packed(kind):
+    assert not can_pack(AutoConfig.for_model(kind), "causal")
 
 
-def test_attention_that_is_not_causal_is_refused():
-    with pytest.raises(InputError, match="use_bidirectional_attention"):
-        check_supported(AutoConfig.for_model("gemma3_text", use_bidirectional_attention=True))
+def test_attention_that_is_not_causal_is_not_packed_as_if_it_were():
+    assert can_pack(AutoConfig.for_model("gemma3_text"), "causal")
+    assert not can_pack(
+        AutoConfig.for_model("gemma3_text", use_bidirectional_attention=True), "causal"
+    )
 
 
 def test_running_out_of_memory_names_the_option(monkeypatch):

@@ -21,11 +21,12 @@ from tests.samples import write_hub, write_official
 from tests.specs import spec_of
 from zo_fed.errors import InputError, RunError
 from zo_fed.tasks.catalog import SST2, TASKS
+from zo_fed.tasks.data import Data
 from zo_fed.tasks.digests import digest_of_pairs
 from zo_fed.tasks.images import Images
 from zo_fed.tasks.rows import Rows
 from zo_fed.tasks.sources import Hub
-from zo_fed.tasks.splits import training_split, validation_batches, validation_split
+from zo_fed.tasks.splits import validation_batches
 
 ROWS = [('"odd" , {but} fine; é', 1), ("NA", 0), ("null", 1)]
 TSV = 'sentence\tlabel\n"odd" , {but} fine; é \t1\nNA\t0\nnull\t1\n'
@@ -119,7 +120,7 @@ def test_prompts_and_answers_follow_the_published_set_up(pretrained, tmp_path):
     texts = ["a quiet , moving film .", "so " * 50 + "dull"]
     load(tmp_path, "train.tsv", "sentence\tlabel\n" + "".join(f"{s} \t1\n" for s in texts))
     for tokenizer in (AutoTokenizer.from_pretrained(pretrained), tiny_tokenizer()):
-        batch = training_split(spec_of(), tmp_path, tokenizer).batch([0, 1])
+        batch = Data(spec_of(), tmp_path, tokenizer).training.batch([0, 1])
         tokenizer.truncation_side = "left"
         expected = tokenizer([f"{s} It was" for s in texts], truncation=True, max_length=31)
         assert [list(example.tokens) for example in batch.examples] == expected["input_ids"]
@@ -129,13 +130,13 @@ def test_prompts_and_answers_follow_the_published_set_up(pretrained, tmp_path):
 def test_a_sentence_that_spells_a_special_token_stays_text(pretrained, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(pretrained)
     load(tmp_path, "train.tsv", f"sentence\tlabel\nthe {tokenizer.eos_token} end\t1\n")
-    [example] = training_split(spec_of(), tmp_path, tokenizer).batch([0]).examples
+    [example] = Data(spec_of(), tmp_path, tokenizer).training.batch([0]).examples
     assert tokenizer.eos_token_id not in example.tokens[1:]
 
 
 def sample(folder=None, tokenizer=TOKENIZER, **options):
     spec = spec_of(**{"dataset": "demo"} | options)
-    split = validation_split(spec, folder, tokenizer)
+    split = Data(spec, folder, tokenizer).validation
     return list(validation_batches(spec, split))
 
 
@@ -181,7 +182,7 @@ def test_an_unreadable_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("pathlib.Path.iterdir", Mock(side_effect=PermissionError(13, "Denied")))
     for task in ("sst2", "mnist"):
         with pytest.raises(InputError, match=f"--data-dir: cannot read {tmp_path}: Denied"):
-            training_split(spec_of(dataset=task), tmp_path, TOKENIZER)
+            len(Data(spec_of(dataset=task), tmp_path, TOKENIZER).training)
 
 
 @pytest.mark.parametrize(("status", "exit_status"), [(404, 2), (401, 2), (503, 1), (429, 1)])
@@ -243,7 +244,7 @@ def test_the_digest_is_of_the_rows_and_not_of_their_file(tmp_path):
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), folder / name)
         else:
             (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
-        return training_split(spec_of(**options), folder, TOKENIZER).digest
+        return Data(spec_of(**options), folder, TOKENIZER).training.digest
 
     forms = {"tsv": TSV, "csv": CSV, "json": RECORDS, "parquet": RECORDS}
     [same] = {digest(f"train.{suffix}", content) for suffix, content in forms.items()}

@@ -16,7 +16,7 @@ from tests import oracles
 from tests.commands import call, lines, losses
 from tests.samples import stripes, write_hub, write_idx
 from zo_fed.errors import InputError
-from zo_fed.tasks.catalog import TASKS
+from zo_fed.tasks.catalog import IMAGE_SETS
 from zo_fed.tasks.images import Network
 from zo_fed.tasks.sources import Hub
 
@@ -63,7 +63,7 @@ def test_the_hubs_images_are_read_and_trained_on(task, hub, column, shape, tmp_p
         Image.fromarray(image).save(file := io.BytesIO(), "PNG")
         rows.append({column: {"bytes": file.getvalue(), "path": "a.png"}, "label": label})
     write_hub(Hub(hub, validation="test"), rows)
-    found = TASKS[task].data("validation", None)
+    found = IMAGE_SETS[task].from_scratch().data("validation", None)
     assert (np.moveaxis(found.pixels, 1, -1).reshape(pixels.shape) == pixels).all()
     assert (found.targets == labels).all()
     assert (
@@ -74,12 +74,13 @@ def test_the_hubs_images_are_read_and_trained_on(task, hub, column, shape, tmp_p
 
 def test_one_set_of_idx_files_is_split_and_a_broken_one_named():
     write_idx("t10k", 50)
-    train, held = (TASKS["mnist"].data(split, Path("data")) for split in ("train", "validation"))
+    task = IMAGE_SETS["mnist"].from_scratch()
+    train, held = (task.data(split, Path("data")) for split in ("train", "validation"))
     assert (len(train), len(held)) == (40, 10)
     assert len({image.tobytes() for image in (*train.pixels, *held.pixels)}) == 50
     (labels := Path("data/t10k-labels-idx1-ubyte")).write_bytes(labels.read_bytes()[:-1])
     with pytest.raises(InputError, match="t10k-labels-idx1-ubyte is not a whole IDX file"):
-        TASKS["mnist"].data("train", Path("data"))
+        task.data("train", Path("data"))
 
 
 class Awkward(nn.Module):

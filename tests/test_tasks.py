@@ -28,11 +28,11 @@ from zo_fed.models.loading import load_model
 from zo_fed.models.options import MODELS
 from zo_fed.participant.replica import Replica
 from zo_fed.tasks.batches import Question
-from zo_fed.tasks.catalog import TASKS
+from zo_fed.tasks.catalog import IMAGE_SETS, TASKS
 from zo_fed.tasks.custom import task_of
+from zo_fed.tasks.data import Data
 from zo_fed.tasks.options import DATASETS
 from zo_fed.tasks.rows import Rows
-from zo_fed.tasks.splits import training_split, validation_split
 from zo_fed.zo.terms import Family
 
 CHOOSING = ["cb", "rte", "wic", "wsc", "boolq", "multirc", "copa", "qqp"]
@@ -41,7 +41,7 @@ QUICK = {"device": "cpu", "threads": 1, "max_new_tokens": 6, "quiet": True, "dat
 
 
 def test_every_task_is_an_option():
-    assert DATASETS.keys() - DATASETS.pins.keys() == TASKS.keys()
+    assert DATASETS.keys() - DATASETS.pins.keys() == {*TASKS, *IMAGE_SETS, "images"}
 
 
 @pytest.mark.parametrize("task", CHOOSING + GENERATING)
@@ -157,7 +157,7 @@ def test_the_metric_objective_is_one_minus_the_metric_at_each_probe(task, reader
         path.write_text(text)
     spec = spec_of(dataset=task, large_model=reader, objective="metric", max_new_tokens=3)
     replica, cases = Replica(spec, Hardware()), stock.read_cases(task, path)
-    batch = validation_split(spec, Path("data"), replica.learner.tokenizer).batch(range(9))
+    batch = Data(spec, Path("data"), replica.learner.tokenizer).validation.batch(range(9))
     ours = replica.learner.losses(batch, Probes(replica.space(Family()), KEYS, 5 * LENGTHS)).mean(
         axis=1
     )
@@ -178,7 +178,7 @@ def test_cutting_takes_from_the_context_alone(task, reader):
     tokenizer = AutoTokenizer.from_pretrained(reader)
     template = len(tokenizer.encode(re.sub(r"{\w+}", "", TASKS[task].prompt)))
     spec = spec_of(dataset=task, max_length=template + 8)
-    split, cut = training_split(spec, Path("data"), tokenizer), 0
+    split, cut = Data(spec, Path("data"), tokenizer).training, 0
     for index, case in enumerate(cases):
         batch, context = split.batch([index]), split.rows[index].texts[TASKS[task].context[0]]
         before, _, after = case.prompt.partition(context)

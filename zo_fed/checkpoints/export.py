@@ -54,6 +54,8 @@ def export_checkpoint(
         try:
             with waiting(f"Writing {out}"):
                 replica.learner.save(folder, dtype, merge)
+        except InputError:
+            raise
         except Exception as error:  # on a full disk, each library raises a type of its own
             raise RunError(f"cannot write {out}: {first_line(error)}") from None
     return replica.round

@@ -90,7 +90,8 @@ def _weights_writer(replica: Replica, ledger: Ledger, through: int) -> Replica |
         replica.round = through
         return replica
     spec = Spec.of(ledger.spec())
-    shares = Shares(spec, recorded_data_dir(run, spec.dataset), replica.learner.tokenizer)
+    learner = replica.learner
+    shares = Shares(spec, recorded_data_dir(run, spec.dataset), learner.tokenizer, learner.kind)
     try:
         own = {TRAINING_DATA: shares.of(0)[0].digest}
         if difference(ledger.fact("pins") or {}, own):
@@ -109,6 +110,7 @@ def _changed(stored: Values, changes: Values) -> Values:
         of_the_task = (
             "prompt",
             "answers",
+            "labels",
             "answer_scoring",
             "label_column",
             "max_length",

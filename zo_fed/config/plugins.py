@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,9 +23,12 @@ _loading: tuple[str, dict[str, str]] | None = None
 class Registry(dict[str, Piece]):
     """What each of an option's choices stands for."""
 
-    def __init__(self, option: str, built_in: Mapping[str, Piece]) -> None:
+    def __init__(
+        self, option: str, built_in: Mapping[str, Piece], yielding: Collection[str] = ()
+    ) -> None:
+        """A plugin may take the names that are `yielding`, as stored runs of plugins have them."""
         super().__init__(built_in)
-        self._option, self._built_in = option, frozenset(built_in)
+        self._option, self._built_in = option, frozenset(built_in) - {*yielding}
         self.pins: dict[str, dict[str, str]] = {}
         REGISTRIES[option] = self  # type: ignore[assignment]
 

@@ -1,4 +1,4 @@
-"""Causal attention over packed examples, registered with Transformers."""
+"""Attention over packed examples, registered with Transformers."""
 
 import threading
 from collections.abc import Sequence
@@ -61,7 +61,8 @@ class PackedAttention:
             owners = self._pack.owners
             slot = torch.arange(owners.shape[1], device=owners.device)
             together = owners[:, :, None] == owners[:, None, :]
-            mask = _causal(torch.where(together, slot[:, None] - slot, -1), window)
+            distance = slot[:, None] - slot if self._pack.causal else 0
+            mask = _causal(torch.where(together, distance, -1), window)
             self._masks[copies, window] = mask.repeat(copies, 1, 1)[:, None]
         return self._masks[copies, window]
 
@@ -76,6 +77,8 @@ class ReadAttention:
         self._tokens = pack.contexts.scatter(1, positions, reads)
         past = torch.arange(self._tokens.shape[1], device=reads.device)
         self._distance = positions[:, :, None] - past  # [examples, reads, length]
+        if not pack.causal:  # every other token of its example is then like an earlier one
+            self._distance = self._distance.abs() * (pack.contexts >= 0)[:, None]
         # Which counted read stands in each slot of `[examples, reads]`; any, in an empty one.
         numbers = torch.arange(len(pack.counted), device=reads.device)
         self._slots = torch.zeros_like(pack.reads).index_copy_(0, pack.counted, numbers)

@@ -1,7 +1,7 @@
 """Factored probes of a language model. zo/factors.py says what they measure.
 
 One pass runs the batch as it is. Each probe then adds a vector to one layer's output at the reads,
-and runs those tokens alone from that block up, each attending to the unchanged tokens before it.
+and runs those tokens alone from that block up, each attending to the unchanged other tokens.
 The head is linear, so a probe's effect on a margin is one dot product with the last hidden state.
 """
 
@@ -48,7 +48,7 @@ class FactoredProber:
             if not len(own):
                 return None
             device = self._hardware.device
-            packed = pack(batch.examples[group], batch.answers, device, bucketed=False)
+            packed = pack(batch.examples[group], batch.answers, device, False, self._leaves.causal)
             counted = packed.counted[torch.from_numpy(own - firsts[group.start]).to(device)]
             return self._measure_pack(replace(packed, counted=counted), probes)
 
@@ -73,23 +73,29 @@ class FactoredProber:
         for layer in probes.layers:
             product = leaves.product_of[layer.name]
             sizes = recording.sizes[product.stage if product.joins_stream else layer.name]
-            lengths = probes.mu * sizes[reads].clamp(min=_SMALLEST_SIZE)
+            inputs = at_all = recording.inputs[layer]
+            of_reads = sizes
+            if product.stage < leaves.depth:  # above the blocks, there are only the reads
+                inputs, at_all, of_reads, sizes = (
+                    inputs[reads],
+                    inputs[tokens],
+                    sizes[reads],
+                    sizes[tokens],
+                )
+            lengths = probes.mu * of_reads.clamp(min=_SMALLEST_SIZE)
             slopes = [gradient.new_zeros(0, len(reads))]
             for vectors in layer.outputs.tensor_split(-(-len(layer.outputs) // copies) or 1):
                 if len(vectors):
                     # The first copy gets zeros. Below float32, each pass needs its own.
                     nudge = Nudge(layer.name, pad(vectors, (0, 0, 1, 0)), lengths)
-                    self._run_from(product.stage, at_reads, recording, nudge)
-                    change = nudge.last_hidden[1:].sub_(nudge.last_hidden[0])
-                    slopes.append(change.mul_(gradient).sum(-1) / lengths)
-            inputs = recording.inputs[layer]
-            factors.append(
-                layer_factors(torch.cat(slopes).T, inputs[reads], inputs[tokens], sizes[tokens])
-            )
+                    last = self._run_from(product.stage, at_reads, recording, nudge)
+                    slopes.append(last[1:].sub_(last[0]).mul_(gradient).sum(-1) / lengths)
+            factors.append(layer_factors(torch.cat(slopes).T, inputs, at_all, sizes))
         return Factors(factors, margins.cpu().double().numpy(), np.ones(len(reads)))
 
-    def _run_from(self, stage: int, at_reads: Pass, recording: Recording, nudge: Nudge) -> None:
-        self._logits(
+    def _run_from(self, stage: int, at_reads: Pass, recording: Recording, nudge: Nudge) -> Tensor:
+        """The input of a language model's head, or a classifier's logits."""
+        logits = self._logits(
             replace(
                 at_reads,
                 blocks=range(stage, self._leaves.depth),
@@ -99,9 +105,10 @@ class FactoredProber:
                 nudge=nudge,
             )
         )
+        return nudge.last_hidden if self._leaves.head else logits
 
     def _margins(self, logits: Tensor, packed: Pack, overlay: Overlay) -> tuple[Tensor, Tensor]:
-        """Each read's margin, and its gradient at the head's input. It overwrites the logits."""
+        """Each read's margin, and its gradient at what `_run_from` gives. Overwrites the logits."""
         targets = packed.targets.flatten()[packed.counted][:, None]
         # Granite divides its logits by a constant, and Gemma 3 may cap them softly.
         slope = 1 / getattr(self._leaves.config, "logits_scaling", 1)
@@ -112,5 +119,7 @@ class FactoredProber:
         of_others = logits.scatter_(1, targets, -torch.inf).logsumexp(1)
         shares = logits.sub_(of_others[:, None]).exp_().scatter_(1, targets, -1)
         shares = shares if packed.pooling is None else shares @ packed.pooling
-        head = overlay.base(self._leaves.head, packed.answers)
+        if self._leaves.head is None:
+            return of_others - own, shares
+        head = overlay.base(self._leaves.head.weight, packed.answers)
         return of_others - own, converting_linear(shares.mul_(slope), head.T)

@@ -1,4 +1,4 @@
-"""The engine. Its one question: given a batch and some probes, what are the losses?
+"""The packed engine. Its one question: given a batch and some probes, what are the losses?
 
 Examples that share a pass can reach one another in two ways. Attention hides a neighbour by adding
 -inf to its score and multiplying its value by 0, and either gives NaN if the neighbour has
@@ -17,13 +17,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from zo_fed.engine import attention
+from zo_fed.engine.architectures import first_position
 from zo_fed.engine.attention import PackedAttention
 from zo_fed.engine.costs import Costs
 from zo_fed.engine.decoding import OVERFLOW, Decoder, Ending
 from zo_fed.engine.factored import FactoredProber
-from zo_fed.engine.hardware import Hardware, explaining_memory
+from zo_fed.engine.hardware import MEMORY_ADVICE, Hardware, explaining_memory
 from zo_fed.engine.leaves import Leaves, Pass, Trunk
-from zo_fed.engine.micro_batches import split, split_by_examples
+from zo_fed.engine.micro_batches import join_parts, split, split_by_examples, with_anchor
 from zo_fed.engine.overlay import LayerProbes, Overlay, Probes
 from zo_fed.engine.packing import pack
 from zo_fed.engine.weights import Weights
@@ -32,10 +33,10 @@ from zo_fed.tasks.batches import Answers, Batch, Example
 from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
-_ADVICE = "lower --memory-budget, or choose a smaller --model-dtype"
-
 
 class Engine:
+    name = "packed"
+
     def __init__(
         self, model: PreTrainedModel, weights: Weights, hardware: Hardware, isolated: bool = False
     ) -> None:
@@ -43,6 +44,7 @@ class Engine:
         self._model, self._weights, self._hardware = model, weights, hardware
         self._leaves = Leaves(model, hardware)
         self._costs = Costs(model.config, list(self._leaves.product_of.values()), weights)
+        self._first_position = first_position(model.config)
         model.set_attn_implementation(attention.NAME)
         model.config.pad_token_id = None  # or GPT-2 waits for the device, to look for padding
         for module in model.modules():
@@ -57,10 +59,7 @@ class Engine:
     ) -> list[list[list[int]]]:
         """Each prompt's greedy continuation, at w or at each probe."""
         decoder = Decoder(self._logits, self._model.config, self._costs, self._hardware)
-        overlays = [Overlay(self._weights)]
-        if probes:
-            start = probes.start(self._weights)
-            overlays = [probes.onto(start, slice(n, n + 1)) for n in range(len(probes.keys))]
+        overlays = probes.each(self._weights) if probes else [Overlay(self._weights)]
 
         def alone(prompt: tuple[int, ...], overlay: Overlay) -> list[int]:
             [tokens] = decoder.decode([prompt], overlay, ending)
@@ -72,7 +71,7 @@ class Engine:
             together = zip(prompts, decoder.decode(prompts, overlay, ending), strict=True)
             return [alone(prompt, overlay) if OVERFLOW in own else own for prompt, own in together]
 
-        with explaining_memory(_ADVICE):
+        with explaining_memory(MEMORY_ADVICE):
             return [continuations(overlay) for overlay in overlays]
 
     def passes(self, batch: Batch, probes: Probes) -> float:
@@ -82,7 +81,7 @@ class Engine:
     def factors(self, batch: Batch, probes: LayerProbes, reads: Sequence[int]) -> Factors:
         """What factored probes measure at these of the batch's reads, with their cost."""
         prober = FactoredProber(self._logits, self._leaves, self._costs, self._hardware)
-        with explaining_memory(_ADVICE):
+        with explaining_memory(MEMORY_ADVICE):
             factors = prober.measure(batch, probes, reads)
         return replace(factors, passes=self._costs.factored_passes(batch, probes, len(reads)))
 
@@ -93,7 +92,7 @@ class Engine:
             batches = (Batch([batch.examples[index]], batch.answers) for index in indices)
             return torch.cat([self._together(single, probes) for single in batches], dim=2)
 
-        with explaining_memory(_ADVICE):
+        with explaining_memory(MEMORY_ADVICE):
             if self._isolated and probes:  # without probes it scores, and nothing is released
                 return _on_host(alone(range(len(batch.examples))))
             outcomes = _on_host(self._together(batch, probes))
@@ -108,7 +107,6 @@ class Engine:
         count = len(probes.keys) if probes else 1
         dense = bool(probes and not probes.space.factored)
         sizes = self._costs.sizes(batch, dense and hardware.batched and not hardware.fused)
-        # Rounding is then common to the copies of one pass, so every pass has the first probe.
         anchored = bool(probes and hardware.rounds and self._shares_products(probes))
         groups, parts = (split_by_examples if anchored else split)(sizes, count, hardware)
 
@@ -120,8 +118,7 @@ class Engine:
         def run(job: tuple[Pass, slice]) -> Tensor:
             shared, part = job
             if probes:
-                own = list(range(count)[part])
-                own = [0, *own] if anchored and part.start else own
+                own = with_anchor(part, anchored)
                 shared = replace(shared, overlay=probes.onto(shared.overlay, own), copies=len(own))
             return self._run(shared).clone()  # a CUDA graph would overwrite it
 
@@ -130,21 +127,16 @@ class Engine:
         for start in range(0, len(groups), workers):
             prepared = spread(prepare, groups[start : start + workers], workers)
             done = iter(spread(run, list(product(prepared, parts)), workers))
-            for _ in prepared:
-                first, *others = (next(done) for _ in parts)
-                if anchored:
-                    for other in others:
-                        other[0, 1:] += first[0, 0] - other[0, 0]
-                columns.append(
-                    torch.cat([first, *(other[:, int(anchored) :] for other in others)], 1)
-                )
+            columns += [join_parts([next(done) for _ in parts], anchored) for _ in prepared]
         return torch.cat(columns, dim=2)
 
     def _shared_part(
         self, examples: Sequence[Example], answers: Answers | None, probes: Probes | None
     ) -> Pass:
         """Do the work that all probes share. Returns the pass that finishes it, without probes."""
-        packed = pack(examples, answers, self._hardware.device, self._hardware.compile)
+        packed = pack(
+            examples, answers, self._hardware.device, self._hardware.compile, self._leaves.causal
+        )
         depth = self._leaves.depth
         whole = Pass(Overlay(self._weights), packed, PackedAttention(packed), range(depth))
         if probes is None:
@@ -170,14 +162,20 @@ class Engine:
     def _logits(self, current: Pass) -> Tensor:
         """`[copies, reads that count, tokens that are read]`"""
         self._leaves.cursor.current, packed = current, current.pack
+        shape = current.copies_at(0), -1
+        inputs: dict[str, object] = {}
+        if self._leaves.causal:
+            inputs = {"logits_to_keep": packed.reads[packed.counted], "use_cache": False}
+        elif hasattr(self._model.config, "type_vocab_size"):
+            inputs = {"token_type_ids": packed.segments.expand(shape)}
+        positions = packed.positions[None]
         logits: Tensor = self._model(
-            input_ids=packed.tokens.expand(current.copies_at(0), -1),
-            position_ids=packed.positions[None],
-            logits_to_keep=packed.reads[packed.counted],
-            use_cache=False,
+            input_ids=packed.tokens.expand(shape),
+            position_ids=positions + self._first_position if self._first_position else positions,
             zo_fed_attention=current.attention,
+            **inputs,
         ).logits
-        return logits
+        return logits.view(current.copies, -1, logits.shape[-1])
 
     def _shares_products(self, probes: Probes) -> bool:
         """Whether the copies multiply by the same matrix anywhere."""

@@ -22,6 +22,7 @@ CPU = torch.device("cpu")
 _MOST_WORKERS = 6
 # For the interpreter, its libraries and the data; or for a GPU's context.
 PROCESS_BYTES = 7 * 10**8
+MEMORY_ADVICE = "lower --memory-budget, or choose a smaller --model-dtype"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Hardware:
     # Passes that run side by side, each within the budget.
     workers: int = 1
     compile: bool = False
+    # Whether the packed engine runs the models that it can.
+    packs: bool = True
     # The bytes that weights may take on each device, if that is limited. With several devices, a
     # pass fetches each weight to `device` as it needs it.
     memory: Mapping[torch.device, int] = field(default_factory=dict)
@@ -101,6 +104,7 @@ def choose_hardware(
         fused=options.fused_kernels,
         workers=min(threads, _MOST_WORKERS) if on_cpu and not options.compile else 1,
         compile=options.compile,
+        packs=options.engine == "auto",
         memory={each: memory_of(each, options) for each in devices},
         group=group,
     )

@@ -64,13 +64,16 @@ class Leaves:
         self._hardware = hardware
         self._nudging = replace(hardware, int8=hardware.int8 or hardware.int8_nudges)
         self.config = model.config
+        self.causal = model.config.model_type in architectures.PACKED_DECODERS
+        # The layer that gives a language model's logits. A classifier's is like any other.
+        self.head: Product | None = None
 
         blocks, stages = architectures.blocks_of(model), architectures.stages_of(model)
         names = {parameter: name for name, parameter in model.named_parameters()}
         last_block = set(blocks[-1].modules())
         for path, module in list(model.named_modules()):
             own = {key: names[value] for key, value in module.named_parameters(recurse=False)}
-            if not own:
+            if not own or any(module.children()):  # BERT's head holds its last layer's bias too
                 continue
             # An adapted layer has three products, which share its role.
             layer = re.sub(r"\.(base_layer|lora_[AB]\.\w+)$", "", path)
@@ -78,20 +81,23 @@ class Leaves:
             for name in own.values():
                 self.stage_of[name] = min(stage, self.stage_of.get(name, stage))
             if module is model.get_output_embeddings():
-                self.head, module.forward = own["weight"], self._head
+                self.head = Product(own["weight"], own.get("bias"))
+                module.forward = partial(self._head, self.head)
             elif isinstance(module, nn.Embedding):
                 _replace_lookup(module, partial(self._lookup, own["weight"], stage))
             elif isinstance(module, nn.Linear | Conv1D):
+                above = stage == len(blocks)
                 product = Product(
                     own["weight"],
                     own.get("bias"),
                     transposed=isinstance(module, Conv1D),
                     activation=_take_activation(model, parent, role) if layer == path else IDENTITY,
                     stage=stage,
-                    in_float32=".lora_" in path,
-                    reads_only=role == "project_out"
+                    in_float32=".lora_" in path or (above and not self.causal),
+                    reads_only=above
                     or (module in last_block and role not in architectures.KEY_VALUE_PRODUCTS),
-                    joins_stream=role in architectures.OUTPUT_PRODUCTS
+                    joins_stream=not above
+                    and architectures.is_output_product(layer)
                     and model.config.model_type not in architectures.NORMALISING_OUTPUTS,
                 )
                 self.product_of[product.weight] = product
@@ -101,6 +107,13 @@ class Leaves:
         self.depth = len(blocks)
         for stage, block in enumerate(blocks):
             block.forward = partial(self._block, stage, block.forward)
+        if not self.causal:
+            blocks[-1].register_forward_hook(self._keep_reads)
+
+    def _keep_reads(self, block: nn.Module, args: object, hidden: Tensor) -> Tensor:
+        """Each as a text of one token, since a classifier reads the first token of each text."""
+        pack = self.cursor.current.pack
+        return hidden[:, pack.reads[pack.counted]].flatten(0, 1)[:, None]
 
     def _block(self, stage: int, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         current = self.cursor.current
@@ -149,16 +162,17 @@ class Leaves:
             torch.addcmul(y, nudge.vectors[:, None], nudge.lengths[:, None])
         )
 
-    def _head(self, x: Tensor) -> Tensor:
+    def _head(self, head: Product, x: Tensor) -> Tensor:
         """Only the logits that the loss reads, in float32."""
         current = self.cursor.current
+        x, answers = x.reshape(current.copies, -1, x.shape[-1]), current.pack.answers
         if current.nudge:
             current.nudge.last_hidden = x
-            return x[..., :0]
-        if current.pack.answers is None:
-            exact = Hardware(self._hardware.device, batched=False)
-            return multiply(Product(self.head), x, current.overlay, exact)
-        return x @ current.overlay.copies(self.head, current.pack.answers).mT
+            return x[..., :1]
+        if answers is None:
+            return multiply(head, x, current.overlay, Hardware(self._hardware.device))
+        logits = x @ current.overlay.copies(head.weight, answers).mT
+        return logits + current.overlay.copies(head.bias)[..., answers] if head.bias else logits
 
     def _pointwise(
         self, module: nn.Module, forward: Any, names: dict[str, str], stage: int, x: Tensor
@@ -200,10 +214,10 @@ def _replace_lookup(module: nn.Embedding, lookup: Any) -> None:
 
 def _take_activation(model: PreTrainedModel, parent: str, role: str) -> Activation:
     """Move the activation that follows a product, if one does, into that product."""
-    name = getattr(model.config, "activation_function", None) or getattr(
-        model.config, "hidden_activation", getattr(model.config, "hidden_act", None)
-    )
-    if role not in architectures.PRODUCT_AND_ACTIVATION or name not in ACTIVATIONS:
+    settings = ("activation_function", "hidden_activation", "hidden_act", "activation")
+    name = next(filter(None, (getattr(model.config, each, None) for each in settings)), None)
+    owner, sibling = model.get_submodule(parent), architectures.PRODUCT_AND_ACTIVATION.get(role, "")
+    if not hasattr(owner, sibling) or name not in ACTIVATIONS:
         return IDENTITY
-    setattr(model.get_submodule(parent), architectures.PRODUCT_AND_ACTIVATION[role], nn.Identity())
+    setattr(owner, sibling, nn.Identity())
     return ACTIVATIONS[name]

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import torch
+from torch import Tensor
+
 from zo_fed.engine.hardware import Hardware
 
 # A pass with fewer tokens spends more on reading the weights than splitting it gains.
@@ -44,6 +47,20 @@ def split_by_examples(
     largest = max(sum(sizes.examples[group]) for group in groups) + sizes.per_probe
     room = hardware.budget // largest
     return groups, _even([1] * probes, 1 if room >= probes else -(-probes // max(1, room - 1)))
+
+
+def with_anchor(part: slice, anchored: bool) -> list[int]:
+    """A part's probes. Where rounding is common to the copies of a pass, each has the first too."""
+    return [0] * (anchored and part.start > 0) + list(range(part.start, part.stop))
+
+
+def join_parts(results: Sequence[Tensor], anchored: bool) -> Tensor:
+    """Each is `[figures, probes, examples]`, and its first figure is the loss."""
+    first, *others = results
+    if anchored:
+        for other in others:
+            other[0, 1:] += first[0, 0] - other[0, 0]
+    return torch.cat([first, *(other[:, int(anchored) :] for other in others)], 1)
 
 
 def _balanced(passes: int, workers: int) -> bool:

@@ -36,6 +36,9 @@ class HardwareOptions(Section):
         "starts, and whether trained weights are kept in half precision. Default: all there is.",
         gt=0,
     )
+    engine: Literal["auto", "general"] = option(
+        "auto", "With general, even a model that the packed engine knows runs on its stock forward."
+    )
     fused_kernels: bool = option(
         False, "Probe and step with Triton kernels, in far fewer launches. Experimental; CUDA only."
     )

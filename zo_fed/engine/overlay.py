@@ -71,6 +71,10 @@ class Probes:
             return Overlay(weights)
         return Overlay(weights, (change, self.space.terms(change.keys, change.coefficients)))
 
+    def each(self, weights: Weights) -> list[Overlay]:
+        start = self.start(weights)
+        return [self.onto(start, [number]) for number in range(len(self.keys))]
+
     def onto(self, start: Overlay, part: slice | list[int]) -> Overlay:
         """At some of the points, from that start."""
         return replace(start, probes=self.space.terms(self.keys[part], self.lengths[part]))

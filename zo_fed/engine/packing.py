@@ -1,8 +1,8 @@
 """Lay a batch out without padding.
 
-Everything but attention sees one row of real tokens, in which a prefix that examples share, such
-as a start token, stands once. Attention gathers them into lanes: equally long rows that each hold
-a few whole examples.
+Everything but attention sees one row of real tokens. In a causal model, a prefix that examples
+share, such as a start token, stands there once. Attention gathers the tokens into lanes: equally
+long rows that each hold a few whole examples.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ _TOKEN_BUCKET, _LANE_BUCKET = 128, 8
 class Pack:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    segments: Tensor  # [tokens]: 1 in the second text of a pair
     lanes: Tensor  # [lanes, length]: which token stands in each slot
     owners: Tensor  # [lanes, length]: whose example it is, or -1
     slots: Tensor  # [tokens]: a slot that holds the token, counted through all lanes
@@ -32,7 +33,8 @@ class Pack:
     counted: Tensor  # which of `reads` have a target
     answers: Tensor | None  # the tokens whose logits it reads; None for all
     pooling: Tensor | None  # [answers, those tokens], if an answer's logit is a mean of several
-    contexts: Tensor  # [examples, length]: the tokens before an example's first read, then -1
+    contexts: Tensor  # [examples, length]: the tokens that an example's first read sees, then -1
+    causal: bool
 
     def of_answers(self, logits: Tensor) -> Tensor:
         """From the logits of the answers' tokens to those of the answers."""
@@ -44,13 +46,16 @@ class Pack:
             self.reads[self.counted],
             torch.arange(len(self.counted), device=self.reads.device),
         )
-        return replace(
-            self, tokens=self.tokens[at], positions=self.positions[at], reads=all, counted=all
-        )
+        own = {name: getattr(self, name)[at] for name in ("tokens", "positions", "segments")}
+        return replace(self, **own, reads=all, counted=all)
 
 
 def pack(
-    examples: Sequence[Example], answers: Answers | None, device: torch.device, bucketed: bool
+    examples: Sequence[Example],
+    answers: Answers | None,
+    device: torch.device,
+    bucketed: bool,
+    causal: bool = True,
 ) -> Pack:
     length = _round_up(max(len(example.tokens) for example in examples), _LANE_MULTIPLE)
     starts, lane_count = _fill_lanes([len(example.tokens) for example in examples], length)
@@ -60,18 +65,20 @@ def pack(
 
     lanes, owners = [0] * (lane_count * length), [-1] * (lane_count * length)
     known: dict[tuple[int, int], int] = {}  # (previous token's number, token) to its own number
-    rows: list[tuple[int, int, int]] = []  # token, position, slot
+    rows: list[tuple[int, int, int, int]] = []  # token, position, segment, slot
     reads, targets, contexts = [], [], []
     for owner, (example, start) in enumerate(zip(examples, starts, strict=True)):
         number = -1
-        for position, token in enumerate(example.tokens):
-            number = known.setdefault((number, token), len(rows))
+        for position, (token, segment) in enumerate(
+            zip(example.tokens, example.segments, strict=True)
+        ):
+            number = known.setdefault((number, token), len(rows)) if causal else len(rows)
             if number == len(rows):
-                rows.append((token, position, start + position))
+                rows.append((token, position, segment, start + position))
             lanes[start + position], owners[start + position] = number, owner
-        end, spare = start + len(example.tokens), most_reads - len(example.targets)
-        reads.append(lanes[end - len(example.targets) : end] + [number] * spare)
-        context = lanes[start : end - len(example.targets)]
+        own, spare = lanes[start : start + len(example.tokens)], most_reads - len(example.targets)
+        reads.append([own[position] for position in example.reads] + [number] * spare)
+        context = own[: example.reads.start] if causal else own
         contexts.append(context + [-1] * (length - len(context)))
         targets.append([*example.targets] + [-1] * spare)
     if bucketed:
@@ -80,11 +87,12 @@ def pack(
     def tensor(values: object) -> Tensor:
         return torch.tensor(values).to(device, non_blocking=True)
 
-    tokens, positions, slots = map(tensor, zip(*rows, strict=True))
+    tokens, positions, segments, slots = map(tensor, zip(*rows, strict=True))
     answer_tokens, pooling = pooling_of(answers) if answers else (None, None)
     return Pack(
         tokens,
         positions,
+        segments,
         tensor(lanes).view(-1, length),
         tensor(owners).view(-1, length),
         slots,
@@ -94,6 +102,7 @@ def pack(
         None if answer_tokens is None else tensor(answer_tokens),
         None if pooling is None else tensor(pooling),
         tensor(contexts),
+        causal,
     )
 
 

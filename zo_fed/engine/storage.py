@@ -3,11 +3,10 @@
 import copy
 import threading
 from collections.abc import Collection
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from zo_fed.engine.hardware import Hardware
@@ -79,7 +78,7 @@ class Storage:
 
     def _place(self, name: str) -> None:
         parameter, form, home = self._parameters[name], self.hardware.storage, self._homes[name]
-        base = parameter.data.view(self.shapes[name])
+        base = parameter.data.contiguous().view(self.shapes[name])
         if form == "float32" or _always_exact(name, parameter):
             self._hold_exactly(name, base)
             return
@@ -108,9 +107,9 @@ class Storage:
         return weight.T if self._linear[name] else weight
 
 
-def linear_matrices(model: nn.Module) -> dict[str, bool]:
+def linear_matrices(model: Any) -> dict[str, bool]:
     """The matrices of linear layers but a language model's head, and if each is `[in, out]`."""
-    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     return {
         f"{name}.weight": isinstance(layer, Conv1D)
         for name, layer in model.named_modules()
@@ -129,8 +128,12 @@ def weight_bytes(
     return sum(each(name) * parameter.numel() for name, parameter in parameters.items())
 
 
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name or name.startswith("prompt_encoder.")
+
+
 def _always_exact(name: str, parameter: Tensor) -> bool:
-    return parameter.dim() < 2 or ".lora_" in name
+    return parameter.dim() < 2 or is_adapter(name)
 
 
 def _homes(parameters: dict[str, nn.Parameter], hardware: Hardware) -> dict[str, torch.device]:

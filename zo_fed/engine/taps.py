@@ -30,7 +30,9 @@ class Recording:
                 self.sizes[name] = _root_mean_squares(y)
 
     def see_block(self, stage: int, before: Tensor, after: Tensor) -> None:
-        self.entering[stage], self.sizes[stage] = before[:, self._reads], _root_mean_squares(after)
+        self.entering[stage] = before[:, self._reads]
+        self.entering[stage + 1] = after[:, self._reads]
+        self.sizes[stage] = _root_mean_squares(after)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Literal
 from zo_fed.config.local import Local
 from zo_fed.config.spec import Given, Spec
 from zo_fed.errors import InputError
+from zo_fed.launch.base_run import export_base
 from zo_fed.master.master import Master
 from zo_fed.report.logs import log_file, logging_to
 from zo_fed.report.progress import Progress, closing_words
@@ -38,6 +39,7 @@ def open_master(
         ledger = folder.ledger
         resuming = f", resuming after round {ledger.rounds}" if ledger.rounds else ""
         log.info("Run folder: %s%s", folder.path, resuming)
+        export_base(folder)
         spec = folder.spec
         log.info("Task %s: %s", spec.dataset, _data_in_words(spec))
         rate = "to be calibrated" if spec.lr is None else f"{spec.lr:g}"
@@ -65,7 +67,8 @@ def open_master(
             raise
         summary, before = folder.finish(), ledger.score_line(0)
         log.info("%s", closing_words(summary, before, ledger.fact("headline"), folder.path))
-        if before and (after := summary["final_eval"]) and after["loss"] >= before["loss"]:
+        after = summary["final_eval"]
+        if ledger.rounds and before and after and after["loss"] >= before["loss"]:
             log.warning("%s: %s", folder.path.name, _NO_GAIN)
 
 

@@ -34,12 +34,17 @@ def read_record(folder: Path) -> Record | None:
             log.warning("Left out %s, which has not begun.", folder)
             return None
         spec, headline = ledger.spec(), ledger.fact("headline")
-        state: State = "finished" if ledger.rounds >= spec["iterations"] else "interrupted"
+        state: State = (
+            "finished"
+            if ledger.rounds >= spec["iterations"] and (ledger.rounds or ledger.scores())
+            else "interrupted"
+        )
         state = "running" if live else "diverged" if ledger.fact("diverged") else state
         data = recorded_data_dir(folder, spec["dataset"])
         options = spec | {"data_dir": data and str(data)}
         try:
-            return record_of(str(folder), state, options, headline, map(json.loads, ledger.lines()))
+            lines = map(json.loads, ledger.lines())
+            return record_of(str(folder), state, options, headline, lines, ledger.test_line())
         except (ValueError, TypeError, LookupError, RecursionError):
             raise ledger.damaged("its metrics") from None
 

@@ -1,6 +1,7 @@
 """Admit a participant: give it an id, and check that it has the run's options, model and data."""
 
 import json
+import logging
 import re
 import time
 from collections import defaultdict, deque
@@ -13,7 +14,9 @@ from zo_fed.models.options import FINGERPRINT
 from zo_fed.protocol import Down, Goodbye, Hello, Ready, Welcome
 from zo_fed.protocol.replies import Refusal
 from zo_fed.store.folder import RunFolder
-from zo_fed.store.pins import TRAINING_DATA, VALIDATION_DATA, difference
+from zo_fed.store.pins import TEST_DATA, TRAINING_DATA, VALIDATION_DATA, difference
+
+log = logging.getLogger(__name__)
 
 # An id is given out this often within this many seconds at most. Each join may read the ledger.
 MOST_JOINS, JOIN_SECONDS = 20, 5.0
@@ -58,7 +61,11 @@ class Admission:
             raise Refusal("its fingerprint is malformed")
         if len(pins.keys() | folder.pins.keys()) > _MOST_PINS:
             raise Refusal("it has too many pins")
-        for name, is_its_own in ((TRAINING_DATA, measures), (VALIDATION_DATA, scores)):
+        for name, is_its_own in (
+            (TRAINING_DATA, measures),
+            (VALIDATION_DATA, scores),
+            (TEST_DATA, scores),
+        ):
             if not is_its_own:
                 pins.pop(name, None)
         if measures and not (ledger.rounds or self._roster.present):
@@ -69,6 +76,10 @@ class Admission:
             raise Refusal(differs)
         self._data_stats.add(peer.ids, ready)
         folder.begin(pins)
+        if not self.admitted:
+            log.info(
+                "The model runs on the %s engine", "general" if ready.general_engine else "packed"
+            )
         self.admitted.update(peer.ids)
         peer.round, peer.rebuilt = ready.round, ready.rebuilt
         # The evaluator gets only the entries that its next score needs.

@@ -1,4 +1,4 @@
-"""Have the evaluator score each checkpoint, in order, beside the training."""
+"""Have the evaluator score each checkpoint, in order, beside the training; then the test."""
 
 import asyncio
 import logging
@@ -12,6 +12,7 @@ from zo_fed.protocol.replies import Refusal
 from zo_fed.report.progress import Progress
 from zo_fed.store.folder import RunFolder
 from zo_fed.store.ledger import score_line
+from zo_fed.store.pins import TEST_DATA
 
 log = logging.getLogger(__name__)
 
@@ -51,27 +52,44 @@ class EvaluationSchedule:
     async def caught_up(self) -> None:
         await self._idle.wait()
 
+    @property
+    def test_is_due(self) -> bool:
+        """After the last evaluation, unless the round that validation picks has been tested."""
+        best, tested = self._ledger.best_round(), self._ledger.fact("test") or {}
+        has_test = TEST_DATA in self._folder.pins
+        return has_test and not self.unfinished and best not in (None, tested.get("round"))
+
+    async def test(self) -> None:
+        round = self._ledger.best_round() or 0
+        self._progress.waiting(f"Scoring round {round:,}, the best, on the test split")
+        score = await self._score(round, Instruction.TEST)
+        if not (score.examples and _is_finite(score)):
+            log.warning("The evaluator has no finite score of the test split.")
+            return
+        self._ledger.set_facts(test=score_line(round, score) | {"event": "test"})
+
     def _next(self) -> float:
         every, last = self._folder.spec.eval_iterations, self._folder.spec.iterations
         if not every or self._done >= last:
             return math.inf
         return min((self._done // every + 1) * every, last)
 
-    async def _score(self, round: int) -> Score:
+    async def _score(self, round: int, kind: Instruction.Kind = Instruction.SCORE) -> Score:
         roster = self._roster
         while True:
             peer = roster.connected.get(roster.evaluator_id)
             if peer is None or peer.stage != Stage.PRESENT:
                 await roster.change()
             elif peer.round > round:
-                roster.refuse(peer, Refusal(f"it is past round {round}", Goodbye.REBUILD))
-            elif reply := await peer.ask(Instruction(kind=Instruction.SCORE, base_round=round)):
+                cause = Goodbye.REWIND if kind == Instruction.TEST else Goodbye.REBUILD
+                roster.refuse(peer, Refusal(f"it is past round {round}", cause))
+            elif reply := await peer.ask(Instruction(kind=kind, base_round=round)):
                 self._drift.compare(round, [peer])
                 if not peer.drifted:
                     return reply.score
 
     def _record(self, round: int, score: Score) -> None:
-        finite = math.isfinite(score.loss + sum(score.metrics.values()))
+        finite = _is_finite(score)
         if round == self._folder.spec.iterations:
             self.final_loss = score.loss if finite else math.nan
         if not finite:
@@ -81,3 +99,7 @@ class EvaluationSchedule:
         line["forward_passes"] = self._folder.totals(round)["forward_passes"]
         self._folder.add_score(line, score.headline)
         self._progress.scored(line, score.headline)
+
+
+def _is_finite(score: Score) -> bool:
+    return math.isfinite(score.loss + sum(score.metrics.values()))

@@ -2,8 +2,10 @@
 
 import logging
 import time
+from collections.abc import Coroutine
 from itertools import islice
 from statistics import fmean, median
+from typing import Any
 
 import numpy as np
 
@@ -88,14 +90,18 @@ class Master:
         while self._ledger.rounds < self.folder.spec.iterations:
             await self._let_evaluation_go_first()
             await self._train_round(self._ledger.rounds + 1)
-        if (self._ledger.fact("ending") or {}).get("round") != self._ledger.rounds:
+        if (self._ledger.fact("ending") or {}).get("round", 0) != self._ledger.rounds:
             await self._let_evaluation_go_first()
             absent = self.roster.absent_for(self._local.join_wait, self.roster.has_clients)
             await race(self._check_final_weights(), absent)
-        await self._wait_for_scores()
+        if self._evaluation.unfinished:
+            await self._with_evaluator(self._evaluation.caught_up())
         if self._evaluation.final_loss is not None:
             self._watch.see_final_score(self._evaluation.final_loss)
-        self._watch.check_moved()
+        if self._ledger.rounds:
+            self._watch.check_moved()
+        if self._evaluation.test_is_due:
+            await self._with_evaluator(self._evaluation.test())
 
     async def _train_round(self, round: int) -> None:
         self._meter.start_round()
@@ -200,16 +206,15 @@ class Master:
         if self.lockstep:
             await self._evaluation.caught_up()
 
-    async def _wait_for_scores(self) -> None:
+    async def _with_evaluator(self, work: Coroutine[Any, Any, None]) -> None:
         roster, wait = self.roster, self._local.eval_wait
-        if self._evaluation.unfinished:
-            absent = roster.absent_for(
-                wait,
-                lambda: roster.evaluator_id in roster.connected,
-                lambda: self.progress.waiting(f"Waiting up to {wait:g} s for the evaluator"),
-            )
-            if await race(self._evaluation.caught_up(), absent) == 1:
-                log.warning("No evaluator came within %g s; `zo-fed score` scores any round.", wait)
+        absent = roster.absent_for(
+            wait,
+            lambda: roster.evaluator_id in roster.connected,
+            lambda: self.progress.waiting(f"Waiting up to {wait:g} s for the evaluator"),
+        )
+        if await race(work, absent) == 1:
+            log.warning("No evaluator came within %g s; `zo-fed score` scores any round.", wait)
 
     def _say_who_is_missing(self) -> None:
         clients, present = self._spec.num_clients, self.roster.present

@@ -52,7 +52,7 @@ class Roster:
     def refuse(self, peer: Peer, refusal: Refusal) -> None:
         if peer in self.peers:
             # The simulation's participant, which has every id, shows the reason itself.
-            quiet = refusal.cause == Goodbye.OCCUPIED or len(peer.ids) > 1
+            quiet = refusal.cause in (Goodbye.OCCUPIED, Goodbye.REWIND) or len(peer.ids) > 1
             level = logging.DEBUG if quiet else logging.INFO
             log.log(level, "Refused %s: %s", self.name(peer.ids), refusal)
             peer.send(Down(goodbye=Goodbye(cause=refusal.cause, reason=str(refusal))))

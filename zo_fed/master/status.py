@@ -2,7 +2,8 @@
 
 from zo_fed.master.master import Master
 from zo_fed.master.peer import Peer, Stage
-from zo_fed.protocol import Instruction, RunStatus
+from zo_fed.protocol import RunStatus
+from zo_fed.protocol.replies import SCORING
 from zo_fed.store.ledger import Ledger
 
 _LATEST_ROUNDS = 20
@@ -35,6 +36,6 @@ def _state(peer: Peer, rounds: int) -> str:
         return peer.stage.name.lower().replace("_", " ")
     if peer.request is None:
         return "idle"
-    if peer.request.instruction.kind == Instruction.SCORE:
+    if peer.request.instruction.kind in SCORING:
         return "scoring"
     return "measuring" if peer.request.instruction.base_round == rounds else "late"

@@ -51,6 +51,7 @@ class Fast(Method):
     }
     incompatible = {
         "--lora": "it has low-rank directions of its own",
+        "--prefix-tokens": "it trains linear layers, and a prefix is none",
         "--objective": "it needs the margins of a cross-entropy",
         "--dp-epsilon": "no clip bounds an example's effect on the solution for its batch",
         "--compression=sign": "one bit is too coarse for its steps",

@@ -10,7 +10,7 @@ from zo_fed.config.section import Values, option
 from zo_fed.methods import calibration
 from zo_fed.methods.method import WeightMethod
 from zo_fed.methods.options import ServerOptions, SgdOptions
-from zo_fed.tasks.options import IMAGE_TASKS
+from zo_fed.tasks.options import trains_small_network
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,7 @@ class FedAvg(WeightMethod):
     @classmethod
     def defaults_for(cls, given: Values) -> dict[str, Any]:
         # These networks' curvature is spread over many directions, so its trace is too cautious.
-        return dict(cls._FOR_IMAGES) if given.get("dataset") in IMAGE_TASKS else {}
+        return dict(cls._FOR_IMAGES) if trains_small_network(given) else {}
 
     def change(self, client: Client) -> Mapping[str, Tensor]:
         return client.descend(self.options.momentum, self.options.weight_decay)

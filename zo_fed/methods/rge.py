@@ -9,7 +9,7 @@ from zo_fed.errors import InputError
 from zo_fed.methods import calibration
 from zo_fed.methods.method import Method, Plan, Report, State, Update
 from zo_fed.methods.options import OptimizerOptions, ProbeOptions
-from zo_fed.tasks.options import IMAGE_TASKS
+from zo_fed.tasks.options import trains_small_network
 from zo_fed.zo.options import NO_LIMIT
 from zo_fed.zo.terms import Array, Directions, Rule, Terms
 
@@ -73,7 +73,7 @@ class Rge(Method):
     def defaults_for(cls, given: Values) -> dict[str, Any]:
         # A pass costs little. Trained from scratch, the loss grows sharper than it was calibrated.
         images = {"num_pert": 50, "lr_schedule": "linear"}
-        return {**(images if given.get("dataset") in IMAGE_TASKS else {}), **cls.defaults}
+        return {**(images if trains_small_network(given) else {}), **cls.defaults}
 
     def check(self) -> None:
         first, last = self.options.num_pert, self.options.final_num_pert

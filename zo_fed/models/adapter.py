@@ -10,12 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 from zo_fed.engine.architectures import blocks_of
 from zo_fed.errors import InputError
+from zo_fed.models.lora import TASK_TYPES
 
 # Of a weight's size. A part of the change that is smaller is float32's rounding.
 _ROUNDING = 1e-6
 
 
-def as_adapter(base: PreTrainedModel, trained: Mapping[str, Tensor]) -> Any:
+def as_adapter(base: PreTrainedModel, trained: Mapping[str, Tensor], kind: str) -> Any:
     """`base`, wrapped in a PEFT model. Each changed matrix gets the rank that its change has."""
     import peft  # takes a second
 
@@ -34,7 +35,7 @@ def as_adapter(base: PreTrainedModel, trained: Mapping[str, Tensor]) -> Any:
 
     ranks = {path: len(down) for path, (_, down) in factors.items()}
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=TASK_TYPES.get(kind),
         target_modules=list(factors),
         rank_pattern=ranks,
         alpha_pattern=ranks,

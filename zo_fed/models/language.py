@@ -8,56 +8,49 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 
-from zo_fed.engine.architectures import longest_prompt
+from zo_fed.engine.architectures import can_pack, longest_prompt
 from zo_fed.engine.decoding import Ending
 from zo_fed.engine.forward import Engine
+from zo_fed.engine.general.padding import Layout, Padded
+from zo_fed.engine.general.text import GeneralEngine
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.overlay import LayerProbes, Probes
-from zo_fed.engine.weights import Weights
 from zo_fed.errors import InputError
-from zo_fed.models import lora, trainable
-from zo_fed.models.adapter import as_adapter
-from zo_fed.models.loading import load_model, load_tokenizer
 from zo_fed.models.options import ModelOptions
-from zo_fed.models.pins import pins, short_digest
+from zo_fed.models.pretrained import Pretrained
 from zo_fed.objectives.choice import Choice
 from zo_fed.objectives.likelihood import Likelihood
 from zo_fed.objectives.objective import Objective
 from zo_fed.objectives.reward import Metric, UserReward
 from zo_fed.tasks.batches import Batch, Question, pooling_of
+from zo_fed.tasks.custom import check_kind
+from zo_fed.tasks.prompts import frame_of
 from zo_fed.tasks.task import TextTask
 from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
 
-class LanguageLearner:
+class LanguageLearner(Pretrained):
     def __init__(
         self, task: TextTask, options: ModelOptions, hardware: Hardware, private: bool
     ) -> None:
-        self._task, self._options, self._hardware = task, options, hardware
-        self._private = private
-        self.model = load_model(options.large_model, hardware)
-        self.tokenizer = load_tokenizer(options.large_model)
-        self.pins = pins(self.model, self.tokenizer)
-        self._base_had_adapter = lora.has_adapter(self.model)
-        # Release 0.1 trained such a model unmerged, so its directions follow other names. Its runs
-        # are known by their fingerprint, and a run on the merged model gets another.
-        if self._base_had_adapter and options.fingerprint != self.pins["weights"]:
-            lora.merge_adapters(self.model.float())
-            self.pins["weights"] = short_digest(f"merged {self.pins['weights']}")
+        super().__init__(options, hardware, list(task.answers))
+        check_kind(task, options, self.kind)
+        self._task, self._hardware, self._private = task, hardware, private
+        self.tokenizer, config = self.preprocessor, self.model.config
         if task.answers or task.one_line:  # it has no chats
             del self.pins["chat_template"]
         self._own_limit = self.tokenizer.model_max_length
-        self.tokenizer.model_max_length = limit = longest_prompt(self.model.config)
+        limit = longest_prompt(config) - (options.prefix_tokens or 0)
+        if self.kind == "masked" or (self.kind == "classifier" and self.tokenizer.mask_token):
+            limit = min(limit, self._own_limit)  # many reserve positions that their config counts
+        self.tokenizer.model_max_length = limit
         if (options.max_length or 0) > limit:
             raise InputError(
                 f"--max-length={options.max_length} is over the model's {limit} positions"
             )
-        self._adapted = lora.adapt(self.model, options) if options.lora else None
-        self.weights = Weights(self.model, hardware)
+        self._layout = self._new_layout()
         self._objective: Objective = (Choice if task.answers else Likelihood)(task, self)
         if options.reward:
             self._objective = UserReward(self._objective, options.reward, list(task.answers))
@@ -65,13 +58,18 @@ class LanguageLearner:
             self._objective = Metric(self._objective)
         self.headline = self._objective.headline
 
-    def trainable(self, default: str = "") -> dict[str, Tensor]:
-        return trainable.of_language_model(self.model, self._options, default)
-
     @cached_property
-    def engine(self) -> Engine:
-        """Once this exists, `model` runs through it alone."""
-        return Engine(self.model, self.weights, self._hardware, self._private)
+    def engine(self) -> Engine | GeneralEngine:
+        """Once a packed one exists, `model` runs through it alone."""
+        model, hardware = self.model, self._hardware
+        if hardware.packs and can_pack(model.config, self.kind) and not self._options.prefix_tokens:
+            return Engine(model, self.weights, hardware, self._private)
+        if hardware.compile:
+            raise InputError("--compile is for the packed engine, which does not run this model")
+        return GeneralEngine(model, self.weights, hardware, self._layout, self._private)
+
+    def start_engine(self) -> str:
+        return self.engine.name
 
     def losses(self, batch: Batch, probes: Probes) -> Array:
         """Each question's loss at each probe: `[probes, questions]`."""
@@ -97,53 +95,19 @@ class LanguageLearner:
 
     def stock_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """The batch's mean loss through Transformers' own forward, for backpropagation."""
-
-        def left_padded(rows: Iterable[Sequence[int]]) -> Tensor:
-            padded = pad_sequence([torch.tensor(row) for row in rows], True, -1, "left")
-            return padded.to(self._hardware.device)
-
         self._check_tokens(batch)
-        tokens = left_padded(example.tokens for example in batch.examples)
-        targets = left_padded(example.targets for example in batch.examples)
-        logits = model(
-            input_ids=tokens.clamp(min=0),
-            attention_mask=(tokens >= 0).long(),
-            position_ids=((tokens >= 0).cumsum(1) - 1).clamp(min=0),
-            logits_to_keep=targets.shape[1],
-            use_cache=False,
-        ).logits
-        if batch.answers:
-            answers, pooling = pooling_of(batch.answers)
-            logits = logits[..., answers]
-            logits = logits if pooling is None else logits @ logits.new_tensor(pooling).T
-        losses = cross_entropy(logits.mT, targets, ignore_index=-1, reduction="none").sum(1)
-        return self._objective.differentiable(batch, losses / (targets >= 0).sum(1))
-
-    def become_adapter(self) -> None:
-        """For `finished`: put the base model back, with an adapter that makes up the difference."""
-        if self._base_had_adapter:
-            raise InputError("--adapter: it would replace the one that the base model already has")
-        if not self._adapted:
-            self.model = load_model(self._options.large_model)
-            self._adapted = as_adapter(self.model, self.weights.exact)
+        losses = Padded(batch.examples, batch.answers, self._layout).outcomes(model)[0]
+        return self._objective.differentiable(batch, losses)
 
     def finished(self, dtype: torch.dtype, merge: bool) -> Any:
-        """The model for use outside: a PEFT model if it has an adapter, unless that is merged."""
         self.tokenizer.model_max_length = self._own_limit
         if not self._task.answers:  # so that stock `generate` stops where scoring did
             self.model.generation_config.eos_token_id = self._end_tokens
-        if self._base_had_adapter:  # a new adapter would replace that one when it is loaded
-            return lora.merge_adapters(self.model).to(dtype)
-        model: Any = self._adapted or self.model
-        return (model.merge_and_unload() if self._adapted and merge else model).to(dtype)
+        return super().finished(dtype, merge)
 
     def save(self, folder: Path, dtype: torch.dtype, merge: bool) -> None:
-        model = self.finished(dtype, merge)
-        # Otherwise PEFT asks the Hub whether the vocabulary has grown.
-        options = {"save_embedding_layers": False} if model is self._adapted else {}
-        model.save_pretrained(str(folder), **options)
-        self.tokenizer.save_pretrained(folder)
-        if model is self._adapted and not self._task.answers:  # PEFT writes none
+        super().save(folder, dtype, merge)
+        if not self._task.answers:  # PEFT writes none
             self.model.generation_config.to_json_file(folder / "generation_config.json")
 
     def outcomes(self, batch: Batch, probes: Probes | None) -> Array:
@@ -166,11 +130,29 @@ class LanguageLearner:
             texts = [[text.partition("\n")[0] for text in row] for row in texts]
         return [[text.strip() for text in row] for row in texts]
 
+    def _new_layout(self) -> Layout:
+        tokenizer, config, decoder_start = self.tokenizer, self.model.config, []
+        frame, text_config = frame_of(tokenizer, self.kind), config.get_text_config()
+        pads = (
+            getattr(text_config, "pad_token_id", None),
+            tokenizer.pad_token_id,
+            tokenizer.eos_token_id,
+        )
+        pad: Any = next((token for token in pads if token in range(text_config.vocab_size)), 0)
+        if self.kind == "classifier":  # by which a decoder finds each text's last token
+            text_config.pad_token_id, tokenizer.pad_token_id = pad, pad
+        if self.kind == "encoder-decoder":
+            first = self.model.generation_config.decoder_start_token_id
+            decoder_start = [pad if first is None else first, *frame.start]
+        return Layout(
+            self.kind, self._hardware.device, pad, frame.start, frame.end, tuple(decoder_start)
+        )
+
     def _check_tokens(self, batch: Batch) -> None:
         """A tokenizer may have tokens that its model lacks, which is harmless until one is used."""
         used = [max(example.tokens + example.targets) for example in batch.examples]
         used += pooling_of(batch.answers)[0] if batch.answers else []
-        token, size = max(used), self.model.config.vocab_size
+        token, size = max(used), self.model.config.get_text_config().vocab_size
         if token >= size:
             raise InputError(
                 f"--large-model: the data, prompt or chat template uses the token "
@@ -186,6 +168,8 @@ class LanguageLearner:
     def _end_tokens(self) -> list[int]:
         """The end token is first, since `generate` pads with the first if it has no other."""
         tokenizer = self.tokenizer
+        if self.kind == "encoder-decoder":
+            return [tokenizer.eos_token_id]
         ends = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
         ends -= {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
         if self._task.one_line:

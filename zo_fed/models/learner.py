@@ -1,4 +1,4 @@
-"""A learner is a model with its task. There is one kind for text, and one for any other module."""
+"""A learner is a model with its task. There is one for text, one for images, one for any module."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,11 +11,13 @@ from transformers import PreTrainedTokenizerBase
 from zo_fed.engine.hardware import Hardware
 from zo_fed.engine.overlay import LayerProbes, Probes
 from zo_fed.engine.weights import Weights
+from zo_fed.models.images import ImageLearner
 from zo_fed.models.language import LanguageLearner
 from zo_fed.models.modules import ModuleLearner
 from zo_fed.models.options import ModelOptions
 from zo_fed.tasks.custom import task_of
-from zo_fed.tasks.task import ModuleTask
+from zo_fed.tasks.options import Kind
+from zo_fed.tasks.task import ImageTask, ModuleTask
 from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
@@ -26,12 +28,14 @@ class Learner(Protocol):
     pins: dict[str, str]
     weights: Weights
     headline: str
+    kind: Kind
 
     @property
     def model(self) -> nn.Module: ...
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None: ...
     def trainable(self, default: str = "") -> dict[str, Tensor]: ...
+    def start_engine(self) -> str: ...
     def losses(self, batch: Any, probes: Probes) -> Array: ...
     def passes(self, batch: Any, probes: Probes) -> float: ...
     def factors(self, batch: Any, probes: LayerProbes) -> Factors: ...
@@ -47,4 +51,6 @@ def new_learner(
 ) -> Learner:
     if isinstance(own := task or task_of(options), ModuleTask):
         return ModuleLearner(own, options, hardware, private)
+    if isinstance(own, ImageTask):
+        return ImageLearner(own, options, hardware, private)
     return LanguageLearner(own, options, hardware, private)

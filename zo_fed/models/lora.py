@@ -10,22 +10,27 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from zo_fed.engine.architectures import blocks_of
-from zo_fed.errors import InputError
+from zo_fed.errors import InputError, first_line
+from zo_fed.models.kinds import head_parameters
 from zo_fed.models.options import ModelOptions
 from zo_fed.zo.addresses import uniform
 
 # Queries and values, under each architecture's names. PEFT's own table lacks Granite, OLMo 2,
 # Phi-3 and SmolLM3.
 _DEFAULT_TARGETS = {"q_proj", "v_proj", "c_attn", "qkv_proj", "query_key_value"}
-
-
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
+_DEFAULT_TARGETS |= {"query", "value", "q_lin", "v_lin", "q", "v", "Wqkv", "in_proj"}
+TASK_TYPES = {"causal": "CAUSAL_LM", "encoder-decoder": "SEQ_2_SEQ_LM"}
 
 
 def has_adapter(model: nn.Module) -> bool:
     """Transformers attaches the adapter that it finds in a folder beside the whole weights."""
     return hasattr(model, "peft_config")
+
+
+def attach_adapter(model: PreTrainedModel, name: str) -> None:
+    import peft
+
+    peft.PeftModel.from_pretrained(model, name, torch_device="cpu")
 
 
 def merge_adapters(model: PreTrainedModel) -> PreTrainedModel:
@@ -47,8 +52,8 @@ def merge_adapters(model: PreTrainedModel) -> PreTrainedModel:
                 setattr(parent, name, layer)
 
     merge_below(model)
-    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-    model.config.tie_word_embeddings = tied
+    if (head := model.get_output_embeddings()) is not None:
+        model.config.tie_word_embeddings = model.get_input_embeddings().weight is head.weight
     # Otherwise `save_pretrained` writes an adapter and nothing else.
     del model.peft_config
     model._hf_peft_config_loaded = False
@@ -56,7 +61,7 @@ def merge_adapters(model: PreTrainedModel) -> PreTrainedModel:
     return model.requires_grad_(False)
 
 
-def adapt(model: PreTrainedModel, options: ModelOptions) -> Any:
+def adapt(model: PreTrainedModel, options: ModelOptions, kind: str) -> Any:
     """Put adapters into `model` itself. Returns the PEFT model around it."""
     import peft  # takes a second
 
@@ -70,14 +75,27 @@ def adapt(model: PreTrainedModel, options: ModelOptions) -> Any:
                 f'--lora-targets: "{unknown[0]}" is not one of {", ".join(sorted(layers))}, '
                 "or all-linear"
             )
+    if not targets:
+        choices = f"choose among {', '.join(sorted(layers))} with --lora-targets"
+        reason = choices if layers else "its blocks have no linear layer"
+        raise InputError(
+            f'--lora finds no queries and values in "{model.config.model_type}"; {reason}'
+        )
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=TASK_TYPES.get(kind),
         r=options.lora_r,
         lora_alpha=options.lora_alpha,
         target_modules=sorted(targets),
+        # A head's layer may have the name of one in the blocks.
+        exclude_modules=[name.removesuffix(".weight") for name in head_parameters(model)] or None,
     )
     with warnings.catch_warnings(action="ignore"):  # that it has noticed GPT-2's transposed weights
-        adapted = peft.get_peft_model(model, config)
+        try:
+            adapted = peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise InputError(
+                f"--lora: PEFT cannot adapt these layers: {first_line(error)}"
+            ) from None
     for name, tensor in model.named_parameters():
         if ".lora_A." in name and not tensor.is_meta:  # PEFT's own distribution; B stays 0
             values = uniform(tensor.numel(), options.seed, "lora", name)

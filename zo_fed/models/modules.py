@@ -4,43 +4,50 @@ It always runs in evaluation mode, on copies of its buffers: dropout is off and 
 statistics stay as they are, so a replica depends on the ledger alone.
 """
 
-import copy
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_model
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import default_collate
 
+from zo_fed.engine.general import factored
+from zo_fed.engine.general.passes import Passes
+from zo_fed.engine.general.shell import WritesParameters
 from zo_fed.engine.hardware import Hardware, explaining_memory
-from zo_fed.engine.overlay import LayerProbes, Overlay, Probes
+from zo_fed.engine.overlay import LayerProbes, Probes
 from zo_fed.engine.quantized import FORMATS
 from zo_fed.engine.weights import Weights
-from zo_fed.engine.workers import spread
 from zo_fed.errors import InputError
 from zo_fed.models import trainable
-from zo_fed.models.module_factors import ModuleProber
 from zo_fed.models.options import ModelOptions
 from zo_fed.models.pins import pins
 from zo_fed.tasks.batches import Pairs
+from zo_fed.tasks.options import Kind
 from zo_fed.tasks.task import ModuleTask
 from zo_fed.zo.factors import Factors
 from zo_fed.zo.terms import Array
 
-Parameters = dict[str, Tensor]
+_ADVICE = "lower --train-batch-size or --memory-budget"
+# A guess at a pass's activations, as a multiple of its input.
+_ACTIVATIONS = 64
+# A float32 loss that is smaller says too little about its margin.
+_LEAST_LOSS = 1e-3
 
 
 class ModuleLearner:
+    """A forward or a loss may mix a batch's examples, so a batch is never split. In a `private`
+    run, each example is a batch."""
+
     tokenizer, headline = None, "accuracy"
+    kind: Kind = "image"
 
     def __init__(
         self, task: ModuleTask, options: ModelOptions, hardware: Hardware, private: bool
@@ -48,9 +55,11 @@ class ModuleLearner:
         self._task, self._options, self._hardware = task, options, hardware
         self._private = private
         if len(hardware.memory) > 1:
-            raise InputError(f"--device-map is for language models, and {options.dataset} has none")
+            raise InputError(
+                f"--device-map is for pretrained models, and {options.dataset} has none"
+            )
         if hardware.storage in FORMATS:
-            raise InputError(f"--model-dtype={hardware.storage} is for language models")
+            raise InputError(f"--model-dtype={hardware.storage} is for pretrained models")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(options.seed)
             self.model = task.model().float().eval().to(hardware.device)
@@ -58,8 +67,13 @@ class ModuleLearner:
             parameter.data = parameter.data.contiguous()
         self.pins = pins(self.model, None)
         self.weights = Weights(self.model, replace(hardware, storage="float32"))
-        self._bytes = sum(weight.nbytes for weight in self.weights.exact.values())
-        self._thread = threading.local()
+
+    @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self.model, self.weights, self._hardware, self._private)
+
+    def start_engine(self) -> str:
+        return "general"
 
     def trainable(self, default: str = "") -> dict[str, Tensor]:
         free = {name for name, tensor in self.model.named_parameters() if tensor.requires_grad}
@@ -70,53 +84,46 @@ class ModuleLearner:
 
     def losses(self, batch: Pairs, probes: Probes) -> Array:
         """Each example's loss at each probe: `[probes, examples]`."""
-        hardware, count = self._hardware, len(probes.keys)
-        # A forward or a loss may mix a batch's examples, so in a private run each is a batch.
         batches = [Pairs([pair]) for pair in batch.examples] if self._private else [batch]
         collated = [self._collate(each) for each in batches]
-        start = probes.start(self.weights)
-
-        @torch.no_grad()
-        def run(part: slice) -> Tensor:
-            stacked = self._parameters(probes.onto(start, part), len(probes.keys[part]))
-            at_probes = self._vectorised if self._private else self._in_turn
-            return torch.cat([at_probes(stacked, *each) for each in collated], dim=1)
-
-        size = min(-(-count // hardware.workers), max(1, hardware.budget // self._bytes))
-        parts = [slice(first, first + size) for first in range(0, count, size)]
-        with explaining_memory("lower --train-batch-size or --memory-budget"):
-            losses = torch.cat(spread(run, parts, hardware.workers)).cpu()
-        return losses.double().numpy()
+        jobs = [partial(self._objective, *each) for each in collated]
+        with explaining_memory(_ADVICE):
+            losses: Array = self._passes.outcomes(jobs, list(map(_size, collated)), probes)[0]
+        return losses
 
     def passes(self, batch: Pairs, probes: Probes) -> float:
         return len(batch) * len(probes.keys)
 
     def factors(self, batch: Pairs, probes: LayerProbes) -> Factors:
-        [parameters] = _unstacked(self._parameters(Overlay(probes.weights), 1))
-        losses = partial(self._objective, parameters, *self._collate(batch))
-        with explaining_memory("lower --train-batch-size"):
-            return ModuleProber(self._shell, losses, len(batch)).measure(
-                probes, self._hardware.workers
-            )
+        """The loss is taken for a cross-entropy, whose slope is its margin's times the chance of a
+        wrong answer."""
+        collated = inputs, targets = self._collate(batch)
+        probed = factored.Probed(
+            lambda m: self._objective(inputs, targets, m)[0], len(batch), _size(collated)
+        )
+        with explaining_memory(_ADVICE):
+            of_losses = factored.measure(self._passes, probed, probes, self._hardware.workers)
+        losses = of_losses.margins.clip(min=1e-30)
+        wrongness = -np.expm1(-losses.clip(min=_LEAST_LOSS))[:, None]
+        layers = [replace(layer, slopes=layer.slopes / wrongness) for layer in of_losses.layers]
+        return replace(of_losses, layers=layers, margins=losses + np.log(-np.expm1(-losses)))
 
-    @torch.no_grad()
     def score(self, batches: Iterable[Pairs]) -> tuple[Array, dict[str, float]]:
         """Each example's loss at w, and the accuracy if the model is a classifier."""
-        losses, hits = [], []
-        [parameters] = _unstacked(self._parameters(Overlay(self.weights), 1))
-        for batch in batches:
+
+        def figures(batch: Pairs, model: nn.Module) -> Tensor:
             inputs, targets = self._collate(batch)
-            output = self._output(parameters, inputs)
-            losses.append(self._each_loss(output, targets))
-            if (own := _hits(output, targets)) is not None:
-                hits.append(own)
-        metrics = {"accuracy": torch.cat(hits).cpu().double().mean().item()} if hits else {}
-        return torch.cat(losses).cpu().double().numpy(), metrics
+            output = self._output(model, inputs)
+            hits = [] if (own := _hits(output, targets)) is None else [own]
+            return torch.stack([self._each_loss(output, targets), *hits])
+
+        scored = [self._passes.outcomes([partial(figures, batch)], [], None) for batch in batches]
+        losses, *hits = np.concatenate(scored, axis=2)[:, 0]
+        return losses, {"accuracy": hits[0].mean()} if hits else {}
 
     def stock_loss(self, model: nn.Module, batch: Pairs) -> Tensor:
         inputs, targets = self._collate(batch)
-        args, kwargs = _arguments(inputs)
-        return self._task.loss(model(*args, **kwargs), targets).mean()
+        return self._task.loss(self._output(model, inputs), targets).mean()
 
     def become_adapter(self) -> None:
         raise InputError(f"--adapter is for language models, and {self._options.dataset} has none")
@@ -135,49 +142,22 @@ class ModuleLearner:
             self._hardware.device, torch.float32 if tensor.is_floating_point() else None
         )
 
-    def _parameters(self, overlay: Overlay, count: int) -> Parameters:
-        """Each parameter at each of the overlay's probes: `[probes, *its shape]`."""
-        return {
-            name: overlay.copies(name).expand(count, -1, -1).view(count, *parameter.shape)
-            for name, parameter in self.model.named_parameters()
-        }
-
-    def _in_turn(self, stacked: Parameters, inputs: Any, targets: Any) -> Tensor:
-        """`[probes, examples]`"""
-        return torch.stack([self._objective(own, inputs, targets) for own in _unstacked(stacked)])
-
-    def _vectorised(self, stacked: Parameters, inputs: Any, targets: Any) -> Tensor:
-        """The same from one call for all probes, which is faster for a single example."""
-        with suppress(RuntimeError):  # vmap refuses some models, as those that branch on values
-            losses: Tensor = vmap(partial(self._objective, inputs=inputs, targets=targets))(stacked)
-            return losses
-        return self._in_turn(stacked, inputs, targets)
-
-    def _output(self, parameters: Parameters, inputs: Any) -> Any:
-        device, dtype = self._hardware.device, self._hardware.dtype
-        # Copies, since a model may work in place.
-        buffers = {name: own.to(device, copy=True) for name, own in self.model.named_buffers()}
-        args, kwargs = _arguments(tree_map_only(Tensor, Tensor.clone, inputs))
-        with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-            output = functional_call(self._shell(), parameters | buffers, args, kwargs)
+    def _output(self, model: nn.Module, inputs: Any) -> Any:
+        own = tree_map_only(Tensor, Tensor.clone, inputs)  # since a model may work in place
+        try:
+            output = model(**own) if isinstance(own, dict) else model(own)
+        except WritesParameters:
+            raise InputError("the model changes its own parameters in a forward pass") from None
         return tree_map_only(Tensor, self._placed, output)
 
-    def _shell(self) -> nn.Module:
-        """This thread's copy of the model, without weights. `functional_call` changes a module."""
-        if not hasattr(self._thread, "shell"):
-            empty = torch.empty(0, device=self._hardware.device)
-            hollow = {id(p): nn.Parameter(empty.clone(), False) for p in self.model.parameters()}
-            self._thread.shell = copy.deepcopy(self.model, hollow)
-        shell: nn.Module = self._thread.shell
-        return shell
-
-    def _objective(self, parameters: Parameters, inputs: Any, targets: Any) -> Tensor:
-        output = self._output(parameters, inputs)
+    def _objective(self, inputs: Any, targets: Any, model: nn.Module) -> Tensor:
+        """`[1, examples]`"""
+        output = self._output(model, inputs)
         if self._options.objective == "loss":
-            return self._each_loss(output, targets)
+            return self._each_loss(output, targets)[None]
         if (hits := _hits(output, targets)) is None:
             raise InputError("--objective=metric needs a model that gives a score for each class")
-        return 1 - hits
+        return 1 - hits[None]
 
     def _each_loss(self, output: Any, targets: Any) -> Tensor:
         """`[examples]`. A loss that gives their mean is asked about each alone."""
@@ -190,13 +170,8 @@ class ModuleLearner:
         return torch.stack([self._task.loss(*pair) for pair in alone])
 
 
-def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return ((), inputs) if isinstance(inputs, dict) else ((inputs,), {})
-
-
-def _unstacked(stacked: Parameters) -> Iterator[Parameters]:
-    for values in zip(*stacked.values(), strict=True):
-        yield dict(zip(stacked, values, strict=True))
+def _size(collated: Any) -> int:
+    return _ACTIVATIONS * sum(x.nbytes for x in tree_leaves(collated) if isinstance(x, Tensor))
 
 
 def _hits(output: Any, targets: Any) -> Tensor | None:

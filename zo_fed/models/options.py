@@ -1,13 +1,14 @@
 """The options that choose the model, and what of it is trained."""
 
 import os
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator
 
-from zo_fed.config.section import Values, option
+from zo_fed.config.section import Clash, Values, option
 from zo_fed.engine.options import Dtype
-from zo_fed.tasks.options import TaskOptions
+from zo_fed.tasks.options import DEFAULT_MODEL, TaskOptions, pretrained_for_images
 from zo_fed.zo.options import RunOptions
 
 FINGERPRINT = "^[0-9a-f]{32}$"
@@ -41,9 +42,9 @@ class ModelOptions(TaskOptions, RunOptions):
     """The model"""
 
     large_model: Annotated[str, AfterValidator(_locate)] = option(
-        "facebook/opt-125m",
-        "A short name such as opt-125m, a Hub id or a folder. Each participant may name its own "
-        "copy of the same weights.",
+        DEFAULT_MODEL,
+        "A short name such as opt-125m, a Hub id, or the folder of a model, an adapter or a "
+        "finished run. Each participant may name its own copy of the same weights.",
         min_length=1,
         max_length=2000,
     )
@@ -72,7 +73,18 @@ class ModelOptions(TaskOptions, RunOptions):
         "Default: those that make queries and values.",
         needs=_LORA,
     )
+    prefix_tokens: int | None = option(
+        None,
+        "Train a prefix of this many tokens, and leave the base weights as they are.",
+        ge=1,
+        le=256,
+    )
+
+    clashes: ClassVar[Sequence[Clash]] = (("--lora", "--prefix-tokens", "a run has one adapter"),)
 
     @classmethod
     def defaults_for(cls, given: Values) -> dict[str, Any]:
-        return {"lora": any(name.startswith("lora_") for name in given)}
+        defaults: dict[str, Any] = {"lora": any(name.startswith("lora_") for name in given)}
+        if not pretrained_for_images(given):
+            return defaults
+        return defaults | {"model_kind": "image"}

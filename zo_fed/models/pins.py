@@ -6,6 +6,7 @@ import re
 from dataclasses import fields
 from typing import Any
 
+from PIL import Image
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -32,17 +33,26 @@ _SAMPLE = (
 _ADAPTER_SETTINGS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora")
 
 
-def pins(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> dict[str, str]:
-    """Saving and loading a model leaves them equal. Only a language model has a tokenizer."""
+def pins(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, images: Any = None
+) -> dict[str, str]:
+    """Saving and loading a model leaves them equal. A plain module has no tokenizer and no
+    processor of `images`."""
     found = {"weights": fingerprint(model, tokenizer)}
-    if tokenizer is None:
+    if tokenizer is None and images is None:
         return found | {"architecture": _digest_of(_structure(model))}
     settings = {f"config.{name}": value for name, value in _settings(model.config).items()}
     for adapter in getattr(model, "peft_config", {}).values():
         settings |= {f"adapter.{name}": getattr(adapter, name, None) for name in _ADAPTER_SETTINGS}
     for name, value in settings.items():
-        text = json.dumps(value, sort_keys=True)
+        text = json.dumps(value, sort_keys=True, default=_settings)
         found[name] = text if len(text) <= _LONGEST_VALUE else short_digest(text)
+    if tokenizer is None:
+        sample = Image.frombytes("RGB", (16, 12), bytes(range(192)) * 3)
+        pixels = images(sample, return_tensors="pt")["pixel_values"]
+        return found | {
+            "image_processor": f"{list(pixels.shape)} {pixels.mean():.3f} {pixels.std():.3f}"
+        }
     return found | {
         "tokenizer": _digest_of(_tokenizer_rules(tokenizer)),
         "chat_template": _digest_of(tokenizer.chat_template),
@@ -52,8 +62,9 @@ def pins(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> dict[st
 def fingerprint(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> str:
     """The same for the same weights and vocabulary, however they are stored or later cast."""
     digest = hashlib.sha256()
-    # A language model's buffers follow from its config. Any other's may hold statistics.
-    buffers = [] if tokenizer else list(model.named_buffers())
+    # The buffers that a language model does not store follow from its config.
+    stored = model.state_dict()
+    buffers = [named for named in model.named_buffers() if named[0] in stored or not tokenizer]
     for name, weight in sorted([*model.named_parameters(), *buffers]):
         digest.update(f"{name}{list(weight.shape)}".encode())
         for part in weight.detach().flatten().split(2**18):
@@ -76,6 +87,8 @@ def _digest_of(value: object) -> str:
 
 def _settings(config: Any) -> dict[str, Any]:
     """What every architecture's config has is bookkeeping, and so is a key that none reads."""
+    if not isinstance(config, PreTrainedConfig):  # a setting that JSON has no form for
+        return {"value": str(sorted(config) if isinstance(config, set) else config)}
     declared = {field.name for field in fields(config)}
     declared -= {field.name for field in fields(PreTrainedConfig)}
     names = sorted(declared.union(n for n in _UNDECLARED if getattr(config, n, None) is not None))

@@ -2,27 +2,40 @@
 
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from zo_fed.engine.architectures import KEY_VALUE_PRODUCTS, OUTPUT_PRODUCTS, blocks_of
+from zo_fed.engine.architectures import (
+    KEY_VALUE_PRODUCTS,
+    blocks_of,
+    is_output_product,
+    last_linear,
+)
+from zo_fed.engine.storage import is_adapter
 from zo_fed.errors import InputError
-from zo_fed.models.lora import is_adapter
+from zo_fed.models.kinds import CLASSIFIERS, head_parameters
 from zo_fed.models.options import ModelOptions
 
 
-def of_language_model(
-    model: PreTrainedModel, options: ModelOptions, default: str
-) -> dict[str, Tensor]:
+def of_pretrained(model: Any, options: ModelOptions, kind: str, default: str) -> dict[str, Tensor]:
     """`default` is a family's choice of tensors, for where --trainable makes none."""
+    if default == "upper-outputs":
+        last = [last_linear(model)[1]] if kind in CLASSIFIERS else []
+        chosen = matching(model, options.trainable)
+        if options.trainable is None:
+            chosen = upper_outputs(model) | {
+                n: t for n, t in chosen.items() if last and t is last[0].weight
+            }
+        return linear_weights(chosen, [*blocks_of(model), *last])
     if options.trainable is None and default == "upper-matrices":
         return upper_matrices(model)
-    if options.trainable is None and default == "upper-outputs":
-        return upper_outputs(model)
-    chosen = matching(model, options.trainable, is_adapter if options.lora else None)
-    return linear_weights(chosen, blocks_of(model)) if default == "upper-outputs" else chosen
+    if not (options.lora or options.prefix_tokens):
+        return matching(model, options.trainable)
+    head = head_parameters(model) if kind in CLASSIFIERS else set()
+    return matching(model, options.trainable, lambda name: is_adapter(name) or name in head)
 
 
 def matching(
@@ -64,9 +77,13 @@ def upper_matrices(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 def upper_outputs(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Of those, the last matrix of each attention and of each MLP."""
-    matrices = upper_matrices(model).items()
-    return {name: tensor for name, tensor in matrices if name.split(".")[-2] in OUTPUT_PRODUCTS}
+    """Of those, the last matrix of each attention and of each MLP, if their names tell.
+
+    An expert is left out, since it sees only some of the tokens.
+    """
+    matrices = {name: t for name, t in upper_matrices(model).items() if ".experts." not in name}
+    outputs = {n: t for n, t in matrices.items() if is_output_product(n.rpartition(".")[0])}
+    return outputs or matrices
 
 
 def linear_weights(tensors: dict[str, Tensor], within: Iterable[nn.Module]) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from zo_fed.engine.memory import free_on_host
 from zo_fed.engine.storage import linear_matrices, weight_bytes
 from zo_fed.errors import RunError
 from zo_fed.models import trainable
+from zo_fed.models.kinds import Head, kind_of
 from zo_fed.models.loading import load_outline
 from zo_fed.tasks.custom import task_of
 from zo_fed.tasks.task import ModuleTask
@@ -50,11 +51,12 @@ def _replica_bytes(spec: Spec, hardware: Hardware) -> float:
     )
     if isinstance(task := task_of(spec), ModuleTask):
         return (4 + extra) * sum(parameter.numel() for parameter in task.model().parameters())
-    outline = load_outline(spec.large_model, hardware)
+    outline = load_outline(spec.large_model, hardware, Head(spec.model_kind))
     parameters, linear = dict(outline.named_parameters()), linear_matrices(outline)
     trained = {}  # adapters are too small to count
-    if not spec.lora:
-        trained = trainable.of_language_model(outline, spec, method.family().tensors)
+    if not (spec.lora or spec.prefix_tokens):
+        kind = kind_of(outline.config, spec.model_kind)
+        trained = trainable.of_pretrained(outline, spec, kind, method.family().tensors)
     exact = weight_bytes(
         parameters, linear, parameters if method.backpropagates else trained, hardware.storage
     )

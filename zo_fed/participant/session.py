@@ -183,8 +183,9 @@ class Participant:
                 raise InputError(f"refused by the master: {self.goodbye.reason}")
             case Goodbye.STOPPED:
                 raise RunError(f"the run stopped: {self.goodbye.reason}")
-            case Goodbye.REBUILD:
-                log.warning("Rebuilding a replica from the ledger: %s", self.goodbye.reason)
+            case Goodbye.REBUILD | Goodbye.REWIND:
+                level = logging.WARNING if goodbye.cause == Goodbye.REBUILD else logging.INFO
+                log.log(level, "Rebuilding a replica from the ledger: %s", self.goodbye.reason)
                 if self.worker:
                     self.worker.discard_snapshot()
                 self._drop_worker()

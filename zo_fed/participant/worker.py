@@ -19,7 +19,7 @@ from zo_fed.methods import calibration
 from zo_fed.methods.method import Plan, Report, WeightMethod
 from zo_fed.participant.budget import Budget
 from zo_fed.participant.client import Client, NotFinite, SharedPasses, Workspace
-from zo_fed.participant.evaluator import score
+from zo_fed.participant.evaluator import Evaluator
 from zo_fed.participant.memory import ClientMemory
 from zo_fed.participant.own_pin import OwnPin
 from zo_fed.participant.private_client import PrivateClient
@@ -28,12 +28,12 @@ from zo_fed.participant.snapshots import Snapshots
 from zo_fed.participant.weight_averaging import WeightAveraging
 from zo_fed.protocol import Entry, Instruction, Measurement, Ready, Reply
 from zo_fed.protocol.encoding import encode_row, plan_of
+from zo_fed.protocol.replies import SCORING
 from zo_fed.stages.options import CompressionOptions
 from zo_fed.store.folder import SNAPSHOTS
 from zo_fed.store.ledger import Ledger
-from zo_fed.store.pins import TRAINING_DATA, VALIDATION_DATA
+from zo_fed.store.pins import SET_ASIDE, TRAINING_DATA
 from zo_fed.tasks.shares import Shares
-from zo_fed.tasks.splits import validation_batches, validation_split
 from zo_fed.zo.sketches import Sketch
 from zo_fed.zo.terms import Directions, Family
 
@@ -50,8 +50,10 @@ class Worker:
         self, spec: Spec, local: Local, hardware: Hardware, *, scores: bool, serves_all: bool
     ) -> None:
         self.replica = replica = Replica(spec, hardware, private=bool(spec.dp_epsilon))
-        self._local, self._group, tokenizer = local, hardware.group, replica.learner.tokenizer
-        shares = Shares(spec, local.data_dir, tokenizer, serves_all=serves_all)
+        self._local, self._group, learner = local, hardware.group, replica.learner
+        shares = Shares(
+            spec, local.data_dir, learner.tokenizer, learner.kind, serves_all=serves_all
+        )
         self._workspace = Workspace.of(spec, replica, shares)
         self._averaging = None
         _check_quantization_has_effect(replica, self._workspace.method.family())
@@ -59,11 +61,10 @@ class Worker:
             if not (serves_all and local.output_dir):
                 raise RunError("the master asks for a method that runs only in the simulation")
             self._averaging = WeightAveraging(self._workspace, local.output_dir)
-        self._pins, self._validation = replica.learner.pins | plugin_pins(spec.values()), []
-        if scores:
-            split = validation_split(spec, local.data_dir, tokenizer)
-            self._validation = list(validation_batches(spec, split))
-            self._pins[VALIDATION_DATA] = split.digest
+        self._engine = learner.start_engine()
+        self._pins = learner.pins | plugin_pins(spec.values())
+        self._evaluator = Evaluator(replica, shares.data(local.data_dir)) if scores else None
+        self._pins |= self._evaluator.pins if self._evaluator else {}
         self.round = self._checksum = 0  # of the last entry taken
         self._memories: dict[int, ClientMemory] = {}
         # Where it serves all, the ids alone tell the clients apart, wherever their data are moved.
@@ -86,6 +87,7 @@ class Worker:
             if restores and (last := self._snapshots.restore()):
                 self._reach(last)
         ready = Ready(pins=self._pins, round=self.round, checksum=self._checksum)
+        ready.general_engine = self._engine == "general"
         self.close()
         self._unkept = []
         for id in client_ids:
@@ -104,6 +106,9 @@ class Worker:
                     self.budgets[id] = Budget(spec, given, self._local, run, id, len(indices))
             elif spec.data_mode != "own":
                 ready.pins[TRAINING_DATA], ready.labels[:] = split.digest, split.label_names
+                ready.pins[SET_ASIDE] = (
+                    workspace.shares.data(self._local.data_dir).set_aside or "none"
+                )
                 share = ready.shares.add(examples=len(indices))
                 if split.labels is not None:
                     counts = np.bincount(split.labels[indices], minlength=len(ready.labels))
@@ -133,11 +138,11 @@ class Worker:
 
     def answer(self, instruction: Instruction) -> Reply:
         """Do as it says, once its entries are applied."""
-        replica, round = self.replica, instruction.base_round
+        round = instruction.base_round
         reply = Reply(base_round=round, sketch=self._sketch(instruction))
-        if instruction.kind == Instruction.SCORE:
+        if instruction.kind in SCORING and self._evaluator:
             log.debug("Scoring round %d", round)
-            reply.score.CopyFrom(score(replica, self._validation))
+            reply.score.CopyFrom(self._evaluator.score(test=instruction.kind == Instruction.TEST))
         elif instruction.kind != Instruction.FOLLOW:
             log.debug("Measuring for round %d", round + 1)
             reply.measurements.extend(self._measure(instruction))

@@ -68,7 +68,7 @@ class Welcome(_message.Message):
     def __init__(self, spec: _Optional[str] = ..., client_id: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("pins", "round", "checksum", "rebuilt", "shares", "labels")
+    __slots__ = ("pins", "round", "checksum", "rebuilt", "shares", "labels", "general_engine")
     class PinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -82,13 +82,15 @@ class Ready(_message.Message):
     REBUILT_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    GENERAL_ENGINE_FIELD_NUMBER: _ClassVar[int]
     pins: _containers.ScalarMap[str, str]
     round: int
     checksum: int
     rebuilt: bool
     shares: _containers.RepeatedCompositeFieldContainer[Share]
     labels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, pins: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ..., rebuilt: bool = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., labels: _Optional[_Iterable[str]] = ...) -> None: ...
+    general_engine: bool
+    def __init__(self, pins: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ..., rebuilt: bool = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., labels: _Optional[_Iterable[str]] = ..., general_engine: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("examples", "of_each_label")
@@ -211,12 +213,14 @@ class Instruction(_message.Message):
         FOLLOW: _ClassVar[Instruction.Kind]
         CATCH_UP: _ClassVar[Instruction.Kind]
         CHECK: _ClassVar[Instruction.Kind]
+        TEST: _ClassVar[Instruction.Kind]
     MEASURE: Instruction.Kind
     SCORE: Instruction.Kind
     CALIBRATE: Instruction.Kind
     FOLLOW: Instruction.Kind
     CATCH_UP: Instruction.Kind
     CHECK: Instruction.Kind
+    TEST: Instruction.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
     CLIENT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -302,12 +306,14 @@ class Goodbye(_message.Message):
         LATER: _ClassVar[Goodbye.Cause]
         OCCUPIED: _ClassVar[Goodbye.Cause]
         REBUILD: _ClassVar[Goodbye.Cause]
+        REWIND: _ClassVar[Goodbye.Cause]
     FINISHED: Goodbye.Cause
     REFUSED: Goodbye.Cause
     STOPPED: Goodbye.Cause
     LATER: Goodbye.Cause
     OCCUPIED: Goodbye.Cause
     REBUILD: Goodbye.Cause
+    REWIND: Goodbye.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     cause: Goodbye.Cause

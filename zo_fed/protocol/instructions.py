@@ -10,6 +10,7 @@ from zo_fed.config.spec import Spec
 from zo_fed.errors import RunError, printable
 from zo_fed.protocol import Entry, Instruction
 from zo_fed.protocol.encoding import is_finite, size_of
+from zo_fed.protocol.replies import SCORING
 from zo_fed.zo.terms import DEEPEST, MOST_TERMS, Rule
 
 _RULES = get_args(get_type_hints(Rule)["name"])
@@ -39,7 +40,7 @@ def check_instruction(spec: Spec, own: Sequence[int], round: int, asked: Instruc
         "is for another client": len(set(ids)) < len(ids)
         or (asked.kind in _FOR_CLIENTS) != bool(ids)
         or any(id not in own or id >= spec.num_clients for id in ids)
-        or (asked.kind == Instruction.SCORE and spec.num_clients not in own),
+        or (asked.kind in SCORING and spec.num_clients not in own),
     }
     for fault, found in faults.items():
         if found:

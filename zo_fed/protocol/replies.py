@@ -13,6 +13,7 @@ from zo_fed.zo.sketches import SKETCH_SIZE
 
 # Of a message to the master, beyond its scalars; and of one client's label counts.
 _MOST_OTHER_BYTES, _MOST_COUNT_BYTES = 2**15, 2**11
+SCORING = (Instruction.SCORE, Instruction.TEST)
 _METRIC = re.compile("(?!(event|round|loss|examples|cut|forward_passes)$)[a-z][a-z0-9_]{0,39}")
 
 
@@ -34,7 +35,7 @@ def check_size(method: Method, asked: Instruction | None, message: Up, clients: 
 def check_reply(method: Method, asked: Instruction, reply: Reply) -> None:
     if reply.base_round != asked.base_round:
         raise Refusal(f"it answered for round {reply.base_round}, not {asked.base_round}")
-    if reply.HasField("score") != (asked.kind == Instruction.SCORE):
+    if reply.HasField("score") != (asked.kind in SCORING):
         raise Refusal("its reply is of the wrong kind")
     metrics = reply.score.metrics
     if not all(map(_METRIC.fullmatch, metrics)) or reply.score.headline not in ("", *metrics):

@@ -94,6 +94,11 @@ def name_clients(first: Sequence[int], count: int) -> str:
     return f"client{'s' if count > 1 else ''} {', '.join(map(str, first))}{more}"
 
 
+def _figures_of(line: Mapping[str, Any]) -> str:
+    names = ["loss", *(name for name in line if name not in _NOT_METRICS)]
+    return ", ".join(f"{name} {as_text(name, line[name])}" for name in names)
+
+
 def closing_words(
     summary: Mapping[str, Any], before: Mapping[str, Any] | None, headline: str | None, folder: Path
 ) -> str:
@@ -102,13 +107,18 @@ def closing_words(
         f"Trained {summary['rounds']:,} rounds in {took}, "
         f"with {summary['forward_passes']:,} forward passes."
     ]
-    if (after := summary["final_eval"]) and before:
+    after = summary["final_eval"]
+    if after and not summary["rounds"]:
+        lines = [f"Scored the untrained model: {_figures_of(after)}."]
+    elif after and before:
         changes = []
         if headline and headline in after and headline in before:
             first, last = (as_text(headline, line[headline]) for line in (before, after))
             changes.append(f"{headline} {first} before, {last} after")
         changes.append(f"loss {before['loss']:.4f} before, {after['loss']:.4f} after")
         lines.append("; ".join(changes).capitalize() + ".")
+    if test := summary.get("test"):
+        lines.append(f"On the test split, at round {test['round']:,}: {_figures_of(test)}.")
     if any(cut := (summary["cut"], (after or {}).get("cut", 0))):
         lines.append(
             f"Cut the context of {cut[0]:,} examples in training batches and {cut[1]:,} in "

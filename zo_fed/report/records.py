@@ -45,6 +45,8 @@ class Record:
     training: Curve
     validation: Curve
     clients: Mapping[int, Client]
+    # The scores on the test split, at the round that validation picked.
+    test: Mapping[str, Any] | None = None
 
     @property
     def rounds(self) -> int:
@@ -57,6 +59,7 @@ def record_of(
     options: Mapping[str, Any],
     headline: str | None,
     lines: Iterable[Mapping[str, Any]],
+    test: Mapping[str, Any] | None = None,
 ) -> Record:
     """From a run's lines of metrics, in the order of their rounds."""
     options, scores, losses = dict(options), [], array("d")
@@ -85,7 +88,7 @@ def record_of(
     for figure in filter(None, ("loss", headline)):
         if (scores or figure == "loss") and all(figure in score for score in scores):
             validation[figure] = np.array([score[figure] for score in scores])
-    return Record(name, state, options, training, validation, dict(sorted(clients.items())))
+    return Record(name, state, options, training, validation, dict(sorted(clients.items())), test)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
+import numpy as np
 from rich import filesize
 
 from zo_fed.config.section import flag
@@ -40,15 +41,23 @@ def results(groups: Sequence[Group]) -> Table:
         "Time",
         "Bytes",
     ]
-    table = [["Options", "Runs", *figures]]
+    tested = (metrics or ["loss"]) if any(r.test for g in groups for r in g.records) else []
+    table = [["Options", "Runs", *figures, *(f"Test {title(name)}" for name in tested)]]
     for group in groups:
         diverged = len(group.records) - len(group.sound)
         runs = (
             f"{len(group.sound)} ({diverged} more diverged)" if diverged else str(len(group.sound))
         )
         cells = _final_figures(group.sound, metrics) if group.sound else []
-        table.append([group.label, runs, *(cells or [""] * len(figures))])
+        tests = [_test_figure(group.sound, name) for name in tested]
+        table.append([group.label, runs, *(cells or [""] * len(figures)), *tests])
     return table
+
+
+def _test_figure(records: Sequence[Record], name: str) -> str:
+    """Only once all the runs have one, so that it is a mean over the same runs as the others."""
+    values = [record.test[name] for record in records if record.test and name in record.test]
+    return _figure(name, np.array(values)) if values and len(values) == len(records) else ""
 
 
 def _final_figures(records: Sequence[Record], metrics: Sequence[str]) -> list[str]:

@@ -27,6 +27,7 @@ from zo_fed.store.files import replace
 from zo_fed.store.ledger import FILE_NAME, TOTALS, Ledger, Line
 from zo_fed.store.pins import Pins, difference
 from zo_fed.store.views import METRICS, Views
+from zo_fed.tasks.class_folders import labels_in
 
 CONFIG, SUMMARY, SPLIT, DIVERGED = "config.yaml", "summary.json", "split.json", "diverged.txt"
 _LOCK, _ADDRESS = ".lock", ".address"
@@ -47,7 +48,10 @@ class RunFolder:
             self.spec, stored = self._resumed(given, separate), ledger.fact("pins") or {}
             data_dir = data_dir or recorded_data_dir(path, self.spec.dataset)
         else:  # until it has an entry, a folder is free for any run
-            self.spec, stored = given.resolve(separate=separate), {}
+            if _is_baseline(ledger):
+                given = self._after_baseline(given)
+                data_dir = data_dir or recorded_data_dir(path, given.values["dataset"])
+            self.spec, stored = _with_labels(given, data_dir).resolve(separate=separate), {}
         self.spec.check_with(local)
         own = plugin_pins(self.spec.values())
         if differs := difference(stored, own):
@@ -112,6 +116,8 @@ class RunFolder:
         final = self.ledger.score_line(rounds)
         summary = {"rounds": rounds, **self.totals(rounds), "final_eval": final}
         summary["cut"] = self.ledger.round_line(rounds).get("cut", 0)
+        if test := self.ledger.test_line():
+            summary["test"] = test
         self._views.close()
         shutil.rmtree(self.path / SNAPSHOTS, ignore_errors=True)
         replace(self.path / SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
@@ -121,6 +127,13 @@ class RunFolder:
         self.ledger.set_facts(diverged=reason)
         replace(self.path / DIVERGED, [f"{reason}\n".encode()])
         (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def _after_baseline(self, given: Given) -> Given:
+        """A run of no rounds may go on to train. No other run may take its place."""
+        stored, free = self.ledger.spec(), ("iterations", *BUDGETS)
+        if conflict := given.conflict(stored, free=free):
+            raise InputError(f"{self.path} holds another run: {conflict}")
+        return Given(stored | rounds_for_budgets(given.values) | dict(given.values), given.idle)
 
     def _resumed(self, given: Given, separate: bool) -> Spec:
         family = family_of(self.ledger.entry(self.ledger.rounds))
@@ -154,7 +167,8 @@ def open_run(given: Given, local: Local, *, separate: bool = False) -> Iterator[
     """Create or resume the run folder, for this master alone."""
     try:
         if not (resumes := local.output_dir and (local.output_dir / FILE_NAME).exists()):
-            given.resolve(separate=separate).check_with(local)  # before anything is created
+            # Before anything is created.
+            _with_labels(given, local.data_dir).resolve(separate=separate).check_with(local)
         path = local.output_dir or _new_folder()
         for name in () if resumes else (CONFIG, METRICS, SUMMARY, SPLIT):
             if (path / name).exists():
@@ -190,6 +204,17 @@ def recorded_data_dir(path: Path, dataset: str) -> Path | None:
     recorded = read_file(path / CONFIG) if (path / CONFIG).exists() else {}
     found = recorded.get("data_dir")
     return Path(found) if found and recorded.get("dataset") == dataset else None
+
+
+def _is_baseline(ledger: Ledger) -> bool:
+    return ledger.last_scored() == 0 and (ledger.fact("spec") or {}).get("iterations") == 0
+
+
+def _with_labels(given: Given, data_dir: Path | None) -> Given:
+    """The classes of an image folder belong to the run, since its model has a logit for each."""
+    if given.values.get("dataset") != "images" or given.values.get("labels") or not data_dir:
+        return given
+    return Given({**given.values, "labels": labels_in(data_dir)}, given.idle)
 
 
 def _new_folder() -> Path:

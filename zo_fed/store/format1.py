@@ -67,6 +67,7 @@ def _facts(db: sqlite3.Connection, folder: Path, spec: Values) -> dict[str, Any]
     known = fields_of(spec["method"])
     spec = {**spec, "eval_seed": spec["seed"]}
     own = {n: spec[n] for n in spec if n in known and not unmet_need(n, spec, known)}
+    own["model_kind"] = "causal"  # even from a classifier's checkpoint; a module ignores it
     facts: dict[str, Any] = {"spec": own, "pins": {"weights": spec["fingerprint"]}}
     [[rounds, score]] = db.execute(
         "SELECT max(round), (SELECT CAST(line AS BLOB) FROM scores) FROM main.entries"

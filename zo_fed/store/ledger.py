@@ -179,6 +179,11 @@ class Ledger:
         ranked = ((line.get(headline, 0), -line["loss"], -line["round"]) for line in self.scores())
         return None if (best := max(ranked, default=None)) is None else int(-best[2])
 
+    def test_line(self) -> Line | None:
+        """The test split's scores, unless further training has found a better round since."""
+        line: Line | None = self.fact("test")
+        return line if line and line["round"] == self.best_round() else None
+
     def last_scored(self) -> int:
         return int(self._one("SELECT coalesce(max(round), -1) FROM scores"))
 

@@ -6,12 +6,13 @@ from zo_fed.errors import printable
 
 Pins = Mapping[str, str]
 TRAINING_DATA, VALIDATION_DATA = "training data", "validation data"
+TEST_DATA, SET_ASIDE = "test data", "examples set aside"
 
 
 def changed_data(which: str) -> str:
     return (
         f"{which} differ from the run's. To go on from this run's result with other data, "
-        "`zo-fed export` it and start a new run with that folder as --large-model"
+        "start a new run with its folder as --large-model"
     )
 
 
@@ -38,6 +39,13 @@ def _in_words(name: str, own: str, stored: str) -> str:
     if name == VALIDATION_DATA:
         other = "`zo-fed score --data-dir` scores it on any"
         return f"{changed_data('the validation data')}; {other}"
+    if name == TEST_DATA:
+        return changed_data("the test data")
+    if name == SET_ASIDE:
+        return (
+            "the clients and the evaluator must set the same training examples aside, for "
+            "validation or as demonstrations; give each the run's own train and test files"
+        )
     if " of --" in name:
         return f"the {name} differs from the run's; restore it, or start a new run"
     return f"the model's {name.replace('_', ' ')} differs from the run's"

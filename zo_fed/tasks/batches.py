@@ -26,10 +26,22 @@ def pooling_of(answers: Answers) -> tuple[list[int], NDArray[np.float32] | None]
 
 @dataclass(frozen=True)
 class Example:
-    """The loss is the mean cross-entropy of `targets` at the last `len(targets)` positions."""
+    """The loss is the mean cross-entropy of `targets`, at as many positions before the `tail`."""
 
     tokens: tuple[int, ...]
     targets: tuple[int, ...]
+    # The tokens after a mask, or after a classifier's first token. They are seen and not read.
+    tail: int = 0
+    # The last tokens that belong to a pair's second text, for a model that marks those.
+    second: int = 0
+
+    @property
+    def reads(self) -> range:
+        return range(len(self.tokens) - self.tail - len(self.targets), len(self.tokens) - self.tail)
+
+    @property
+    def segments(self) -> list[int]:
+        return [0] * (len(self.tokens) - self.second) + [1] * self.second
 
     @property
     def prompt(self) -> tuple[int, ...]:

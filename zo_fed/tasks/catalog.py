@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from zo_fed.tasks import metrics
-from zo_fed.tasks.images import image_task
+from zo_fed.tasks.banking77 import INTENTS
+from zo_fed.tasks.images import SmallImages
 from zo_fed.tasks.sources import Hub
-from zo_fed.tasks.task import ModuleTask, TextTask
+from zo_fed.tasks.task import Cloze, TextTask
 
 Record = dict[str, Any]
 
@@ -48,6 +49,22 @@ def _copa_texts(texts: dict[str, str]) -> dict[str, str]:
     }
 
 
+def _labelled_rows(record: Record) -> list[Record]:
+    """SNLI keeps the pairs on which its annotators did not agree."""
+    return [] if record.get("gold_label", record.get("label")) in (-1, "-") else [record]
+
+
+def _around_mask(texts: dict[str, str]) -> dict[str, str]:
+    premise, hypothesis = texts["premise"], texts["hypothesis"]
+    unstopped = premise[:-1].rstrip() if premise.endswith((".", "!", "?")) else premise
+    return {"premise": unstopped, "hypothesis": hypothesis[:1].lower() + hypothesis[1:]}
+
+
+def _dolly_texts(texts: dict[str, str]) -> dict[str, str]:
+    context = texts["context"].strip()
+    return {"context": context and f"### Input:\n{context}\n\n"}
+
+
 def _super_glue(subset: str) -> Hub:
     return Hub("aps/super_glue", subset)
 
@@ -58,10 +75,59 @@ SST2 = TextTask(
     "{sentence} It was",
     {"negative": "bad", "positive": "good"},
     aliases={"sentence": ["text"]},
+    cloze=Cloze("{sentence} It was {mask}.", ["terrible", "great"]),
 )
-TASKS: dict[str, TextTask | ModuleTask] = {
+_INFERENCE = "{premise}? {mask}, {hypothesis}"
+_SNLI = TextTask(
+    Hub("stanfordnlp/snli", test="test"),
+    "{premise} Does it follow that: {hypothesis}",
+    {"entailment": "Yes", "neutral": "Maybe", "contradiction": "No"},
+    aliases={"premise": ["sentence1"], "hypothesis": ["sentence2"], "label": ["gold_label"]},
+    unnest=_labelled_rows,
+    cloze=Cloze(_INFERENCE, ["Yes", "Maybe", "No"], _around_mask),
+)
+_RATINGS = ["terrible", "bad", "okay", "good", "great"]
+_QUESTION_TYPES = {
+    **{"DESC": "description", "ENTY": "entity", "ABBR": "expression"},
+    **{"HUM": "human", "LOC": "location", "NUM": "number"},
+}
+TASKS: dict[str, TextTask] = {
     "sst2": SST2,
     "demo": replace(SST2, source=Path(__file__).parents[1] / "demo"),
+    "sst5": TextTask(
+        Hub("SetFit/sst5", test="test"),
+        "{text} It was",
+        dict(
+            zip(
+                ["very negative", "negative", "neutral", "positive", "very positive"],
+                _RATINGS,
+                strict=True,
+            )
+        ),
+        aliases={"text": ["sentence"]},
+        cloze=Cloze("{text} It was {mask}.", _RATINGS),
+    ),
+    # Copies of TREC and of Banking77 number their labels in different orders.
+    "trec": TextTask(
+        Hub("SetFit/TREC-QC", validation=None, test="test"),
+        "Question: {text}\nType:",
+        _QUESTION_TYPES,
+        target="label_coarse_original",
+        aliases={"label_coarse_original": ["label"], "text": ["question", "sentence"]},
+        numbered=False,
+        cloze=Cloze("{mask}: {text}", [word.capitalize() for word in _QUESTION_TYPES.values()]),
+    ),
+    "banking77": TextTask(
+        Hub("mteb/banking77", validation=None, test="test"),
+        "{text}\nTopic:",
+        {intent: intent.replace("_", " ") for intent in INTENTS},
+        target="category",
+        metrics=metrics.macro_f1,
+        aliases={"category": ["label_text", "label"]},
+        numbered=False,
+    ),
+    "snli": _SNLI,
+    "mnli": replace(_SNLI, source=Hub("nyu-mll/glue", "mnli", validation="validation_matched")),
     "cb": TextTask(
         _super_glue("cb"),
         'Suppose {premise} Can we infer that "{hypothesis}"? Yes, No, or Maybe?\n',
@@ -75,6 +141,7 @@ TASKS: dict[str, TextTask | ModuleTask] = {
         {"entailment": "Yes", "not_entailment": "No"},
         context=["premise"],
         aliases={"premise": ["sentence1"], "hypothesis": ["sentence2"]},
+        cloze=Cloze(_INFERENCE, ["Yes", "No"], _around_mask),
     ),
     "wic": TextTask(
         _super_glue("wic"),
@@ -151,11 +218,26 @@ TASKS: dict[str, TextTask | ModuleTask] = {
         metrics=metrics.rouge,
         headline="rouge_l",
     ),
-    "mnist": image_task(Hub("ylecun/mnist", validation="test"), (1, 28, 28), 0.13, 0.31),
-    "fashion": image_task(
-        Hub("zalando-datasets/fashion_mnist", validation="test"), (1, 28, 28), 0.29, 0.35
+    "e2e": TextTask(
+        # Its main branch has only a script, which `datasets` no longer runs.
+        Hub("tuetschek/e2e_nlg", test="test", revision="refs/convert/parquet"),
+        "{mr} =>",
+        target="ref",
+        metrics=metrics.rouge,
+        headline="rouge_l",
+        aliases={"mr": ["meaning_representation"], "ref": ["human_reference"]},
     ),
-    "cifar10": image_task(Hub("uoft-cs/cifar10", validation="test"), (3, 32, 32), 0.47, 0.25),
+    "dolly": TextTask(
+        Hub("databricks/databricks-dolly-15k", validation=None),
+        "### Instruction:\n{instruction}\n\n{context}### Response:\n",
+        target="response",
+        metrics=metrics.rouge,
+        headline="rouge_l",
+        reword=_dolly_texts,
+        one_line=False,
+        category="category",
+        cuts_answers=True,
+    ),
     # Without --prompt and --answers: prompts with completions, or chats.
     "custom": TextTask(
         None,
@@ -167,4 +249,11 @@ TASKS: dict[str, TextTask | ModuleTask] = {
         numbered=False,
         one_line=False,
     ),
+}
+IMAGE_SETS = {
+    "mnist": SmallImages(Hub("ylecun/mnist", validation="test"), (1, 28, 28), 0.13, 0.31),
+    "fashion": SmallImages(
+        Hub("zalando-datasets/fashion_mnist", validation="test"), (1, 28, 28), 0.29, 0.35
+    ),
+    "cifar10": SmallImages(Hub("uoft-cs/cifar10", validation="test"), (3, 32, 32), 0.47, 0.25),
 }

@@ -18,7 +18,11 @@ Columns = Mapping[str, Sequence[str]]
 Row = tuple[str, dict[str, Any]]
 
 WHOLE = "{whole}"
-STEMS = {"train": ("train",), "validation": ("validation", "val", "dev")}
+STEMS = {
+    "train": ("train",),
+    "validation": ("validation", "val", "dev", "dev_matched"),
+    "test": ("test",),
+}
 SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".jsonl", ".parquet")
 # A title and notes may stand above the header, within this many lines.
 _HEADER_WITHIN = 20
@@ -87,6 +91,11 @@ def list_folder(folder: Path) -> list[Path]:
         raise InputError(f"--data-dir: cannot read {folder}: {error.strerror}") from None
 
 
+def splits_in(folder: Path) -> list[str]:
+    paths = [path for path in list_folder(folder) if path.suffix.lower() in SUFFIXES]
+    return [split for split in STEMS if any(path.stem.lower() in STEMS[split] for path in paths)]
+
+
 def find_split(folder: Path, split: str) -> Path:
     paths = list_folder(folder)
     for stem in STEMS[split]:
@@ -96,7 +105,7 @@ def find_split(folder: Path, split: str) -> Path:
             raise InputError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
         if found:
             return found[0]
-    wanted = " or ".join(f"{stem}.*" for stem in STEMS[split])
+    wanted = " or ".join(f"{stem}.*" for stem in STEMS[split][:3])
     advice = "; without one, pass --eval-iterations=0" if split == "validation" else ""
     raise InputError(f"--data-dir: {folder} has no {wanted} ({', '.join(SUFFIXES)}){advice}")
 

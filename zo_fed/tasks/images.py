@@ -1,4 +1,4 @@
-"""Image classification: the files, and a small convolutional network."""
+"""The built-in sets of small images, and a convolutional network to train on them."""
 
 import gzip
 import io
@@ -13,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor, nn
 
 from zo_fed.errors import InputError, first_line
 from zo_fed.tasks.files import Table, list_folder
-from zo_fed.tasks.sources import Hub, rows_of
-from zo_fed.tasks.task import ModuleTask
+from zo_fed.tasks.image_folders import Pictures
+from zo_fed.tasks.sources import Hub, rows_of, splits_of
+from zo_fed.tasks.task import ImageTask, ModuleTask
 from zo_fed.tasks.templates import spelling
 from zo_fed.zo.addresses import shuffle, uniform
 
@@ -69,24 +71,50 @@ class Network(nn.Module):
         return logits
 
 
-def image_task(hub: Hub, shape: Shape, mean: float, deviation: float) -> ModuleTask:
-    def data(split: str, folder: Path | None) -> Images:
-        idx = folder is not None and any(
-            path.match("*images?idx3?ubyte*") for path in list_folder(folder)
-        )
-        found = (
-            _idx(folder, split, shape) if folder and idx else _encoded(folder or hub, split, shape)
-        )
-        return Images(*found, mean, deviation)
+@dataclass(frozen=True)
+class SmallImages:
+    """A set of ten classes, whose pixels fit into memory."""
 
-    loss = partial(nn.functional.cross_entropy, reduction="none")
-    return ModuleTask(partial(Network, shape), loss, data)
+    hub: Hub
+    shape: Shape
+    mean: float
+    deviation: float
+
+    def from_scratch(self) -> ModuleTask:
+        def data(split: str, folder: Path | None) -> Images:
+            return Images(*self._read(split, folder), self.mean, self.deviation)
+
+        loss = partial(nn.functional.cross_entropy, reduction="none")
+        return ModuleTask(partial(Network, self.shape), loss, data, self._splits)
+
+    def for_pretrained(self) -> ImageTask:
+        def data(split: str, folder: Path | None) -> Pictures:
+            pixels, labels = self._read(split, folder)
+            return Pictures(pixels, labels, _from_pixels)
+
+        return ImageTask(list(map(str, range(_CLASSES))), data, self._splits)
+
+    def _splits(self, folder: Path | None) -> list[str]:
+        return splits_of(self.hub if _has_idx(folder) else folder or self.hub)
+
+    def _read(self, split: str, folder: Path | None) -> tuple[Bytes, Bytes]:
+        if folder and _has_idx(folder):
+            return _idx(folder, split, self.shape)
+        return _encoded(folder or self.hub, split, self.shape)
+
+
+def _has_idx(folder: Path | None) -> bool:
+    return any(
+        path.match("*images?idx3?ubyte*") for path in (list_folder(folder) if folder else ())
+    )
+
+
+def _from_pixels(pixels: Bytes) -> Image.Image:
+    return Image.fromarray(pixels.transpose(1, 2, 0).squeeze()).convert("RGB")
 
 
 def _encoded(source: Hub | Path, split: str, shape: Shape) -> tuple[Bytes, Bytes]:
     """As the Hub has them: PNG or JPEG files in a table."""
-    from PIL import Image
-
     channels, height, width = shape
     numbers = {spelling(str(number)): number for number in range(_CLASSES)}
     pixels, labels = bytearray(), bytearray()

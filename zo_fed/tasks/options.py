@@ -12,24 +12,44 @@ from zo_fed.config.plugins import Registry
 from zo_fed.config.section import Clash, Values, flag, option
 from zo_fed.errors import InputError
 from zo_fed.objectives.options import ObjectiveOptions
-from zo_fed.tasks.templates import columns_of, iso_date, parse_answers
+from zo_fed.tasks.templates import columns_of, iso_date, parse_answers, parse_labels
 from zo_fed.zo.options import RunOptions
 
 if TYPE_CHECKING:
     from zo_fed.tasks.task import ModuleTask, TextTask
 
-IMAGE_TASKS = ("mnist", "fashion", "cifar10")
+Kind = Literal["causal", "masked", "encoder-decoder", "classifier", "image"]
+
+SMALL_IMAGES = ("mnist", "fashion", "cifar10")
 _CHOOSING = ("sst2", "cb", "rte", "wic", "wsc", "boolq", "multirc", "copa", "qqp")
-_GENERATING = ("squad", "drop", "xsum")
+_LATER = ("sst5", "trec", "snli", "mnli", "banking77", "e2e", "dolly", "images")
+_GENERATING = ("squad", "drop", "xsum", "e2e", "dolly")
+_BUILT_IN = (*_CHOOSING, *_LATER, *_GENERATING, *SMALL_IMAGES, "custom", "demo")
 # None stands for a task of catalog.py, which the master does not import, as it needs torch.
 DATASETS: Registry[TextTask | ModuleTask | None] = Registry(
-    "dataset", dict.fromkeys((*_CHOOSING, *_GENERATING, *IMAGE_TASKS, "custom", "demo"))
+    "dataset", dict.fromkeys(_BUILT_IN), yielding=_LATER
 )
+DEFAULT_MODEL = "facebook/opt-125m"
 
 
 def generates(given: Values) -> bool:
     """Whether these options choose a task of generation. Of a plugin's task, they cannot tell."""
-    return given.get("dataset") in (*_GENERATING, "custom") and not given.get("answers")
+    labelled = given.get("answers") or given.get("labels")
+    return given.get("dataset") in (*_GENERATING, "custom") and not labelled
+
+
+def pretrained_for_images(given: Values) -> bool:
+    named = given.get("large_model", DEFAULT_MODEL) != DEFAULT_MODEL
+    return given.get("dataset") == "images" or (named and given.get("dataset") in SMALL_IMAGES)
+
+
+def trains_small_network(given: Values) -> bool:
+    return given.get("dataset") in SMALL_IMAGES and not pretrained_for_images(given)
+
+
+def _labels(text: str) -> str:
+    parse_labels(text)
+    return text
 
 
 def _template(prompt: str) -> str:
@@ -57,6 +77,23 @@ class TaskOptions(ObjectiveOptions):
         "Each label's answer, such as neg=bad,pos=good. Without any, a custom task generates text.",
         max_length=10_000,
     )
+    labels: Annotated[str, AfterValidator(_labels)] | None = option(
+        None,
+        "Comma-separated classes of a custom task, each its own answer; or those of "
+        "--dataset=images, where the default is the folders in --data-dir's train/.",
+        max_length=10_000,
+    )
+    model_kind: Literal["auto", Kind] = option(
+        "auto",
+        "What to load --large-model as; auto goes by its config. With classifier, a model that has "
+        "no head for the task's labels gets a new one.",
+    )
+    shots: int | None = option(
+        None, "Train on this many examples of each class, drawn by the seed. Default: all.", ge=1
+    )
+    demonstrations: int = option(
+        0, "Training examples, drawn by the seed, to show before each prompt.", ge=0, le=1024
+    )
     answer_scoring: Literal["mean-logit", "likelihood"] | None = option(
         None,
         "How an answer of several tokens is scored: by the mean of their logits after the prompt, "
@@ -77,24 +114,49 @@ class TaskOptions(ObjectiveOptions):
         None, "The day that a chat template sees as today. Default: the day that the run starts."
     )
 
+    clashes: ClassVar[Sequence[Clash]] = (
+        ("--labels", "--answers", "--answers names the labels too"),
+    )
+
     @classmethod
     def defaults_for(cls, given: Values) -> dict[str, Any]:
         # The published set-up cuts SST-2's prompts short.
-        short = given.get("dataset", "sst2") in ("sst2", "demo")
+        short = given.get("dataset", "sst2") in ("sst2", "demo") and not given.get("demonstrations")
+        many = given.get("answers") or given.get("labels") or given.get("dataset") == "banking77"
         return {
             "max_length": 31 if short else None,
-            "answer_scoring": "mean-logit" if given.get("answers") else None,
+            "answer_scoring": "mean-logit" if many else None,
             "template_date": time.strftime("%Y-%m-%d"),
         }
 
     def check(self) -> None:
-        if self.dataset in IMAGE_TASKS:
+        if DATASETS[self.dataset]:
+            return
+        if self.dataset in (*SMALL_IMAGES, "images"):
             self.check_for_module()
+        elif self.model_kind == "image":
+            raise InputError(
+                f"--model-kind=image, but {self.dataset} is text; see --dataset=images"
+            )
+        if self.labels and self.dataset not in ("custom", "images"):
+            raise InputError(f"--labels: {self.dataset} has its own; it is for custom and images")
+        if self.dataset == "images" and not self.labels:
+            raise InputError("--dataset=images needs --labels, or a --data-dir with train/CLASS/")
         if self.answers and self.dataset in _GENERATING:
             raise InputError(f"--answers: {self.dataset} generates text, and has no labels")
 
     def check_for_module(self) -> None:
-        for name in ("prompt", "answers", "label_column", "split_column", "lora"):
+        if self.model_kind not in ("auto", "causal", "image"):
+            raise InputError(f"--model-kind={self.model_kind}, but {self.dataset} has no text")
+        names = [
+            "prompt",
+            "answers",
+            "label_column",
+            "split_column",
+            "demonstrations",
+            "prefix_tokens",
+        ]
+        for name in names if self.model_kind == "image" else [*names, "lora"]:
             if getattr(self, name, None):
                 raise InputError(
                     f"{flag(name)} is for language models, and {self.dataset} has none"
@@ -103,7 +165,25 @@ class TaskOptions(ObjectiveOptions):
             raise InputError(f"a reward reads text, and {self.dataset} has none")
 
 
-class DataOptions(TaskOptions, RunOptions):
+class EvaluationOptions(TaskOptions, RunOptions):
+    """Evaluation"""
+
+    eval_iterations: int = option(25, "Rounds between evaluations; 0 for none.", ge=0)
+    eval_examples: int | None = option(
+        None, "Score a fixed sample of this many examples (MultiRC: questions). Default: all.", ge=1
+    )
+    eval_seed: int = option(
+        365, "Fixes the sample of --eval-examples.", needs=["--eval-examples"], ge=0, lt=2**64
+    )
+    test_batch_size: int = option(64, "Examples scored at once.", ge=1)
+
+    @property
+    def may_hold_out(self) -> bool:
+        """Whether training rows stand in for a validation split that the data lack."""
+        return True
+
+
+class DataOptions(EvaluationOptions):
     """Who has which examples"""
 
     data_mode: Literal["common", "own"] | None = option(
@@ -111,7 +191,11 @@ class DataOptions(TaskOptions, RunOptions):
         "Whether clients split one data set, or each trains on all of its own. "
         "Default: own for a custom task under `zo-fed master`, otherwise common.",
     )
-    iid: bool = option(True, "Split common data evenly at random; --no-iid skews it by label.")
+    iid: bool = option(
+        True,
+        "Split common data evenly at random; --no-iid skews it by label, or for dolly by "
+        "category, which is its default.",
+    )
     dirichlet_alpha: float = option(
         1.0, "The smaller, the more skewed. Implies --no-iid.", needs=["--no-iid"], gt=0
     )
@@ -123,26 +207,30 @@ class DataOptions(TaskOptions, RunOptions):
         ("--data-mode=own", "--no-iid", "clients that hold their own data split none"),
         ("--data-mode=own", "--split-column", "clients that hold their own data split none"),
         ("--no-iid", "--split-column", "each is a way to split the data"),
+        ("--data-mode=own", "--demonstrations", "every participant must read the same ones"),
+        ("--dp-epsilon", "--demonstrations", "they would be used unprotected"),
+        ("--dp-epsilon", "--shots", "one example would decide which others are drawn"),
+        ("--iterations=0", "--eval-iterations=0", "the run would neither train nor score"),
+        ("--iterations=0", "--dp-epsilon", "nothing would be trained"),
     )
 
     @classmethod
     def defaults_for(cls, given: Values) -> dict[str, Any]:
-        return {"iid": "dirichlet_alpha" not in given}
+        other_way = given.get("split_column") or given.get("data_mode") == "own"
+        by_category = given.get("dataset") == "dolly" and not other_way
+        return {"iid": "dirichlet_alpha" not in given and not by_category}
+
+    @property
+    def may_hold_out(self) -> bool:
+        """Only where the evaluator may read the clients' rows."""
+        private = getattr(self, "dp_epsilon", None)
+        return bool(self.eval_iterations) and self.data_mode != "own" and not private
 
     @staticmethod
     def default_mode(given: Values, separate: bool) -> str:
         splits = given.keys() & {"dirichlet_alpha", "split_column"} or not given.get("iid", True)
-        return "own" if separate and given.get("dataset") == "custom" and not splits else "common"
-
-
-class EvaluationOptions(TaskOptions):
-    """Evaluation"""
-
-    eval_iterations: int = option(25, "Rounds between evaluations; 0 for none.", ge=0)
-    eval_examples: int | None = option(
-        None, "Score a fixed sample of this many examples (MultiRC: questions). Default: all.", ge=1
-    )
-    eval_seed: int = option(
-        365, "Fixes the sample of --eval-examples.", needs=["--eval-examples"], ge=0, lt=2**64
-    )
-    test_batch_size: int = option(64, "Examples scored at once.", ge=1)
+        return (
+            "own"
+            if separate and given.get("dataset") in ("custom", "images") and not splits
+            else "common"
+        )

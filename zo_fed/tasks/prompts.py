@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from bisect import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from zo_fed.errors import InputError
 from zo_fed.tasks.batches import Answers, Batch, Example, Question
 from zo_fed.tasks.chats import Chat
-from zo_fed.tasks.options import TaskOptions
+from zo_fed.tasks.options import Kind, TaskOptions
 from zo_fed.tasks.rows import Message, TextRow
 from zo_fed.tasks.task import TextTask
-from zo_fed.tasks.templates import columns_of, fill
+from zo_fed.tasks.templates import columns_of, fill, literal, marks_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,6 +31,56 @@ class Prompt:
     tokens: Tokens
     # The positions of each part that may be cut.
     contexts: Sequence[Sequence[int]]
+    # The position of the token whose logits are read, if that is not the last.
+    read: int | None = None
+    # The position from which the tokens are those of a pair's second text, if they are marked.
+    second: int | None = None
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The special tokens that a model has before a text, between a pair of them, and after."""
+
+    start: Tokens
+    between: Tokens = ()
+    end: Tokens = ()
+    marks_second: bool = False
+
+
+def frame_of(tokenizer: PreTrainedTokenizerBase, kind: Kind) -> Frame:
+    if kind == "causal":
+        first = tokenizer("a")["input_ids"][0]
+        unknown = first == tokenizer.unk_token_id != tokenizer.bos_token_id
+        return Frame((first,) if first in tokenizer.all_special_ids and not unknown else ())
+    pair = tokenizer("a", "a", return_special_tokens_mask=True)
+    tokens = tuple(pair["input_ids"])
+    texts = [at for at, special in enumerate(pair["special_tokens_mask"]) if not special]
+    half = len(texts) // 2
+    between = tokens[texts[half - 1] + 1 : texts[half]] or tuple(
+        tokenizer(" ", add_special_tokens=False)["input_ids"]
+    )
+    return Frame(
+        tokens[: texts[0]], between, tokens[texts[-1] + 1 :], any(pair.get("token_type_ids", ()))
+    )
+
+
+def _shown(task: TextTask, demonstrations: Sequence[TextRow]) -> str:
+    """Each with its right answer, and then an empty line."""
+    shown = ""
+    for row in demonstrations:
+        if isinstance(row.texts, list):
+            raise InputError("--demonstrations are for prompts; a chat holds its own earlier turns")
+        if isinstance(row.target, int):
+            answer = fill(list(task.answers.values())[row.target], row.texts)[0]
+        else:
+            answer = row.target[0]
+        text = fill(
+            task.prompt, {**row.texts, **{m: answer if m == "mask" else " " for m in task.marks}}
+        )[0]
+        if "mask" not in task.marks:
+            text += answer if text[-1:].isspace() or answer[:1].isspace() else f" {answer}"
+        shown += f"{text}\n\n"
+    return shown
 
 
 def _each_can_win(answers: Sequence[Tokens]) -> bool:
@@ -45,38 +96,54 @@ class Encoder:
     """The tokenizer's `model_max_length` is taken for the model's number of positions."""
 
     def __init__(
-        self, task: TextTask, options: TaskOptions, tokenizer: PreTrainedTokenizerBase
+        self,
+        task: TextTask,
+        options: TaskOptions,
+        tokenizer: PreTrainedTokenizerBase,
+        kind: Kind,
+        demonstrations: Sequence[TextRow] = (),
     ) -> None:
-        self._task, self._tokenizer = task, tokenizer
+        self._task = task = replace(
+            task, prompt=literal(_shown(task, demonstrations)) + task.prompt
+        )
+        self._tokenizer, self._kind, self._frame = tokenizer, kind, frame_of(tokenizer, kind)
+        if kind == "masked" and tokenizer.mask_token_id is None:
+            raise InputError("--large-model: its tokenizer has no mask token")
         self.positions = int(tokenizer.model_max_length)
         self._longest = options.max_length or _LONGEST_BY_DEFAULT
         # Room for decoding, but for no more than half of a short model.
         self._room = 0 if task.answers else min(options.max_new_tokens, self.positions // 2)
         self._limit = min(self._longest, self.positions - self._room)
         self._date = options.template_date
-        first = tokenizer("a")["input_ids"][0]
-        self._start = (first,) if first in tokenizer.all_special_ids else ()
-        if first == tokenizer.unk_token_id != tokenizer.bos_token_id:
-            self._start = ()
         self._answer = lru_cache(4096)(self._encode_answer)
+        self._ends_line = task.one_line and kind != "encoder-decoder"
         self._end = (
-            () if task.one_line or tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
+            () if self._ends_line or tokenizer.eos_token_id is None else (tokenizer.eos_token_id,)
         )
 
-        bare = fill(task.prompt, dict.fromkeys(columns_of(task.prompt), ""))[0]
-        self._check_room("the prompt", len(self._prompt(bare.rstrip(" "), []).tokens))
+        bare = self._filled(dict.fromkeys(columns_of(task.prompt), ""))[1]
+        what = "the prompt with its demonstrations" if demonstrations else "the prompt"
+        self._check_room(what, len(bare.tokens))
 
-        # Answers that are the same for every row may be scored at the prompt's last token alone.
+        # Answers that are the same for every row may be scored at one token of the prompt alone.
         self._fixed: Answers | None = None
-        if task.answers and not any(map(columns_of, task.answers.values())):
+        if kind == "classifier":
+            self._fixed = tuple(range(len(task.answers)))
+        elif task.answers and not any(map(columns_of, task.answers.values())):
             prompt = fill(task.prompt, dict.fromkeys(columns_of(task.prompt), "a"))[0]
+            prompt = "a" if kind == "masked" else prompt
             answers = [self._after(prompt, fill(a, {})[0]) for a in task.answers.values()]
             if len(set(answers)) < len(answers) or not all(answers):
                 raise InputError("this model's tokenizer cannot tell the task's answers apart")
+            by_mean = options.answer_scoring == "mean-logit" or kind == "masked"
             if all(len(tokens) == 1 for tokens in answers):
                 self._fixed = tuple(tokens[0] for tokens in answers)
-            elif options.answer_scoring == "mean-logit" and _each_can_win(answers):
+            elif by_mean and _each_can_win(answers):
                 self._fixed = tuple(answers)
+            elif kind == "masked":
+                raise InputError(
+                    "--answers: one has just the tokens of others, so a mask cannot choose it"
+                )
 
     def batch(self, rows: Sequence[TextRow]) -> Batch:
         encoded = [self._encode(row) for row in rows]
@@ -108,20 +175,21 @@ class Encoder:
             if self._tokenizer.chat_template:  # which may rewrite the content, or add tool calls
                 references = (str(self._tokenizer.decode(list(answer), skip_special_tokens=True)),)
         else:
-            text, spans = fill(task.prompt, row.texts)
-            cuttable = [spans[name] for name in task.context if name in spans] or spans.values()
-            prompt, cut = self._prompt(text.rstrip(" "), list(cuttable)), False
+            (text, prompt), cut = self._filled(row.texts), False
             group = task.question_of(row.texts)
             if self._fixed:
                 answers = [(label,)]
             elif task.answers:
                 answers = [self._after(text, fill(a, row.texts)[0]) for a in task.answers.values()]
             else:
-                answer_text = references[0] + "\n" if task.one_line else references[0]
-                answers = [self._after(text, answer_text) + self._end]
+                answer_text = references[0] + "\n" if self._ends_line else references[0]
+                answer = self._after(text, answer_text) + self._end
+                most = min(self._longest, self.positions) // 2 if task.cuts_answers else None
+                answers, cut = [answer[:most]], answer[:most] != answer
 
         room = max(self._room, *(len(answer) - 1 for answer in answers))
-        tokens = self._cut(prompt, min(self._longest, self.positions - room))
+        kept = self._kept(prompt, min(self._longest, self.positions - room))
+        tokens = tuple(prompt.tokens[at] for at in kept)
         if not (tokens and all(answers)):
             raise InputError(f"{row.where}: its prompt or an answer has no tokens")
         if (length := len(tokens) + max(map(len, answers)) - 1) > self.positions:
@@ -130,13 +198,15 @@ class Encoder:
                 f"has {self.positions} positions"
             )
         cut = cut or len(tokens) < len(prompt.tokens)
-        examples = [Example(tokens + answer[:-1], answer) for answer in answers]
+        tail = 0 if prompt.read is None else len(kept) - bisect(kept, prompt.read)
+        second = 0 if prompt.second is None else len(kept) - bisect(kept, prompt.second - 1)
+        examples = [Example(tokens + answer[:-1], answer, tail, second) for answer in answers]
         return examples, Question(label, references, len(examples), group, cut, row.whole)
 
-    def _cut(self, prompt: Prompt, limit: int) -> Tokens:
+    def _kept(self, prompt: Prompt, limit: int) -> Sequence[int]:
         """The longest context loses its first token, in turn, but keeps some in any case."""
         if (excess := len(prompt.tokens) - limit) <= 0:
-            return prompt.tokens
+            return range(len(prompt.tokens))
         kept = [len(context) for context in prompt.contexts]
         least = max(1, min(self._longest, self.positions) // 8)
         for _ in range(excess):
@@ -145,16 +215,39 @@ class Encoder:
             kept[kept.index(max(kept))] -= 1
         pairs = zip(prompt.contexts, kept, strict=True)
         gone = {at for context, count in pairs for at in context[: len(context) - count]}
-        return tuple(token for at, token in enumerate(prompt.tokens) if at not in gone)
+        return [at for at in range(len(prompt.tokens)) if at not in gone]
 
-    def _prompt(self, text: str, contexts: Sequence[range]) -> Prompt:
-        found = self._tokenize(text, return_offsets_mapping=True)
-        ends = list(enumerate((end for _, end in found["offset_mapping"]), len(self._start)))
+    def _filled(self, texts: Mapping[str, str]) -> tuple[str, Prompt]:
+        task = self._task
+        text, spans = fill(task.prompt, {**texts, **dict.fromkeys(task.marks, "")})
+        cuttable = [spans[name] for name in task.context if name in spans] or spans.values()
+        marks = marks_in(task.prompt, texts, task.marks)
+        return text, self._prompt(text, list(cuttable), marks)
+
+    def _prompt(
+        self, text: str, contexts: Sequence[range], marks: Sequence[tuple[int, str]] = ()
+    ) -> Prompt:
+        """`marks` are the places in the text at which special tokens stand, with their names."""
+        frame, first = self._frame, 0
+        ends: list[tuple[int, int]] = []  # each token's position, and where it ends in the text
+        tokens, second = list(frame.start), None
+        read = 0 if self._kind == "classifier" else None
+        for last, mark in [*marks, (len(text), "")]:
+            found = self._tokenize(text[first:last].rstrip(" "), return_offsets_mapping=True)
+            ends += enumerate((first + end for _, end in found["offset_mapping"]), len(tokens))
+            tokens, first = tokens + found["input_ids"], last
+            if mark == "mask":
+                read, tokens = len(tokens), [*tokens, self._tokenizer.mask_token_id]
+            elif mark:
+                tokens += frame.between
+                second = second or (len(tokens) if frame.marks_second else None)
         within = [[at for at, end in ends if end - 1 in span] for span in contexts]
-        return Prompt((*self._start, *found["input_ids"]), within)
+        return Prompt((*tokens, *frame.end), within, read, second)
 
     def _after(self, prompt: str, answer: str) -> Tokens:
         """An answer's tokens. A space comes before it, unless the prompt ends a line."""
+        if self._kind == "encoder-decoder":  # whose answer is a text of its own
+            return self._answer("", answer)
         bare = prompt.rstrip(" ")
         if bare == prompt and not (prompt[-1:].isspace() or answer[:1].isspace()):
             answer = " " + answer
@@ -191,7 +284,7 @@ class Encoder:
         self, row: TextRow, turns: list[Message], *, find_contexts: bool
     ) -> tuple[Prompt, Tokens]:
         """The last turn is the answer. Finding each earlier one's content takes a rendering."""
-        if self._tokenizer.chat_template:
+        if self._tokenizer.chat_template and self._kind == "causal":
             chat = Chat(self._tokenizer, self._date, row, turns)
             contexts = chat.contents() if find_contexts else []
             return Prompt(chat.prompt, contexts), chat.answer

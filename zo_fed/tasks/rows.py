@@ -56,6 +56,7 @@ class Rows:
         self.labels, self.groups = array("i"), array("i")
         # What chats hold beyond roles and contents, each with the first row that has it.
         self.chat_fields: dict[str, str] = {}
+        self._groups: dict[str, int] = {}
         self._ends, self._hash = array("q", [0]), hashlib.sha256()
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -67,6 +68,7 @@ class Rows:
                 f"cannot write to {tempfile.gettempdir()}: {error.strerror}; make room there, or "
                 "set TMPDIR"
             ) from None
+        self.group_names = list(self._groups)
         self.digest = self._hash.hexdigest()[:32]
 
     def __len__(self) -> int:
@@ -84,7 +86,6 @@ class Rows:
     def _read(
         self, task: TextTask, split: str, source: Hub | Path | None, split_by: str | None
     ) -> None:
-        groups: dict[str, int] = {}
         read, skipped = _reader(task), []
         for where, values in rows_of(source, split, _table(task, split_by)):
             written, whole = values.pop(_SPLIT, None), values.pop(WHOLE, None)
@@ -99,7 +100,7 @@ class Rows:
                 continue
             for content in contents:
                 self._add(where, (*content, *rest), group)
-                self.groups.append(groups.setdefault(group, len(groups)))
+                self.groups.append(self._groups.setdefault(group, len(self._groups)))
         if not self.groups:
             raise InputError(f"{skipped[0]}, and no other row can be used either")
         if skipped:
@@ -142,7 +143,7 @@ def label_reader(task: TextTask) -> Callable[[str, object], int]:
 def _table(task: TextTask, split_by: str | None) -> Table:
     templates = (task.prompt, *task.answers.values())
     names = {column: column for template in templates for column in columns_of(template)}
-    names |= {column: column for column in task.grouped_by}
+    names = {column: column for column in (*names, *task.grouped_by) if column not in task.marks}
     layouts = [names | {_TARGET: task.target.strip().lower()}]
     if task.whole_rows and not task.answers:
         layouts = [names]

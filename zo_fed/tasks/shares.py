@@ -14,9 +14,10 @@ import numpy as np
 
 from zo_fed.errors import InputError
 from zo_fed.tasks.batches import Batch, Pairs
+from zo_fed.tasks.data import Data
 from zo_fed.tasks.files import list_folder
-from zo_fed.tasks.options import DataOptions
-from zo_fed.tasks.splits import Numbers, Split, training_split
+from zo_fed.tasks.options import DataOptions, Kind
+from zo_fed.tasks.splits import Numbers, Split
 from zo_fed.zo.addresses import choose, generator, shuffle
 
 if TYPE_CHECKING:
@@ -31,12 +32,13 @@ class Shares:
         options: DataOptions,
         folder: Path | None,
         tokenizer: Tokenizer | None,
+        kind: Kind = "causal",
         *,
         serves_all: bool = False,
     ) -> None:
         self._options, self._folder = options, folder
         self._own_folder = cache(partial(own_folder, options, folder, serves_all=serves_all))
-        self._open = cache(lambda folder: training_split(options, folder, tokenizer))
+        self.data = cache(lambda folder: Data(options, folder, tokenizer, kind))
         # The rounds in which each client is sampled, among those up to `_listed`.
         self._turns: dict[int, list[int]] = defaultdict(list)
         self._listed = 0
@@ -44,8 +46,8 @@ class Shares:
     def of(self, client_id: int) -> tuple[Split, Numbers]:
         """A client's data, and the indices of its examples there."""
         if self._options.data_mode != "own":
-            return self._open(self._folder), self._partition[client_id]
-        split = self._open(self._own_folder(client_id))
+            return self.data(self._folder).training, self._partition[client_id]
+        split = self.data(self._own_folder(client_id)).training
         return split, np.arange(len(split), dtype=np.int32)
 
     def batch(self, round: int, client_id: int, step: int) -> Batch | Pairs:
@@ -71,7 +73,7 @@ class Shares:
 
     @cached_property
     def _partition(self) -> list[Numbers]:
-        options, split = self._options, self._open(self._folder)
+        options, split = self._options, self.data(self._folder).training
         order, clients = shuffle(len(split), options.seed, "partition"), options.num_clients
         if len(order) < clients:
             raise InputError(

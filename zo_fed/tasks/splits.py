@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +14,11 @@ from numpy.typing import NDArray
 from zo_fed.errors import InputError
 from zo_fed.tasks.batches import Batch, Pairs
 from zo_fed.tasks.chats import check_fields
-from zo_fed.tasks.custom import task_of
 from zo_fed.tasks.digests import digest_of_pairs
-from zo_fed.tasks.options import DataOptions, EvaluationOptions, TaskOptions
+from zo_fed.tasks.options import EvaluationOptions
 from zo_fed.tasks.prompts import Encoder
 from zo_fed.tasks.rows import Rows
-from zo_fed.tasks.task import ModuleTask, TextTask
+from zo_fed.tasks.task import ImageTask, ModuleTask, TextTask
 from zo_fed.tasks.templates import MOST_LABELS
 from zo_fed.zo.addresses import choose
 
@@ -31,44 +31,42 @@ Numbers = NDArray[np.integer]
 class TextSplit:
     """A row is tokenized when it is used."""
 
-    def __init__(
-        self, task: TextTask, options: TaskOptions, rows: Rows, tokenizer: Tokenizer
-    ) -> None:
-        self.rows, self._encoder = rows, Encoder(task, options, tokenizer)
-        check_fields(tokenizer, self.rows.chat_fields)
-        self.digest, self.label_names = self.rows.digest, list(task.answers)
-        self.labels: Numbers | None = np.asarray(self.rows.labels) if task.answers else None
-        self.groups: Numbers = np.asarray(self.rows.groups)
-        self._task = task
+    def __init__(self, task: TextTask, rows: Rows, tokenizer: Tokenizer, encoder: Encoder) -> None:
+        self.rows, self.encoder, self._task = rows, encoder, task
+        check_fields(tokenizer, rows.chat_fields)
+        self.digest, self.label_names = rows.digest, list(task.answers)
+        self.labels: Numbers | None = np.asarray(rows.labels) if task.answers else None
+        self.groups: Numbers = np.asarray(rows.groups)
+        if task.category:
+            self.labels, self.label_names = self.groups, rows.group_names[:MOST_LABELS]
+            self.labels = self.labels if len(rows.group_names) <= MOST_LABELS else None
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, indices: Iterable[int]) -> Batch:
-        return self._encoder.batch([self.rows[index] for index in indices])
-
-    def sample(self, count: int, *address: int | str) -> list[int]:
-        """The rows of `count` whole questions."""
+    @cached_property
+    def questions(self) -> Numbers:
+        """Each row's question, numbered in the order of their first rows."""
         if not self._task.grouped_by:
-            return choose(count, len(self), *address)
-        by_question: dict[object, list[int]] = {}
-        for index in range(len(self)):
-            texts = self.rows[index].texts
-            assert isinstance(texts, dict)
-            by_question.setdefault(self._task.question_of(texts), []).append(index)
-        questions = list(by_question.values())
-        return sorted(
-            row for at in choose(count, len(questions), *address) for row in questions[at]
-        )
+            return np.arange(len(self))
+        numbers: dict[object, int] = {}
+        texts = (self.rows[index].texts for index in range(len(self)))
+        asked = (self._task.question_of(own) for own in texts if isinstance(own, dict))
+        return np.array([numbers.setdefault(question, len(numbers)) for question in asked])
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        return self.encoder.batch([self.rows[index] for index in indices])
 
     def check(self, indices: Iterable[int]) -> None:
         """Refuse now, and not hours into the run, a row that cannot be cut to the model's length.
 
         Only rows whose uncuttable parts have more bytes than half its positions are tokenized.
         """
-        enough = self._encoder.positions // 2
+        enough = self.encoder.positions // 2
         for row in (self.rows[index] for index in indices if self.rows.size(index) > enough):
-            fixed = [] if isinstance(row.target, int) else [row.target[0]]
+            fixed = (
+                [] if isinstance(row.target, int) or self._task.cuts_answers else [row.target[0]]
+            )
             if isinstance(row.texts, list):
                 fixed = [str(row.texts[-1]), str(row.tools)]
             elif self._task.context:
@@ -76,17 +74,17 @@ class TextSplit:
                     text for name, text in row.texts.items() if name not in self._task.context
                 ]
             if len("".join(fixed).encode()) > enough:
-                self._encoder.batch([row])
+                self.encoder.batch([row])
 
 
 class PairSplit:
     def __init__(
-        self, task: ModuleTask, name: str, folder: Path | None, needs_labels: bool
+        self, task: ModuleTask | ImageTask, name: str, folder: Path | None, needs_labels: bool
     ) -> None:
-        self._pairs, self._needs_labels = task.data(name, folder), needs_labels
+        self._task, self._pairs, self._needs_labels = task, task.data(name, folder), needs_labels
         if not len(self):
             raise InputError(f"the task has no {name} examples")
-        self.groups = np.zeros(0, np.intp)
+        self.groups, self.questions = np.zeros(len(self), np.int8), np.arange(len(self))
 
     def __len__(self) -> int:
         return len(self._pairs)
@@ -107,40 +105,51 @@ class PairSplit:
 
     @property
     def label_names(self) -> Sequence[str]:
+        if isinstance(self._task, ImageTask):
+            return self._task.labels
         return [] if self.labels is None else list(map(str, range(self.labels.max() + 1)))
 
     def batch(self, indices: Iterable[int]) -> Pairs:
         return Pairs([self._pairs[index] for index in indices])
 
-    def sample(self, count: int, *address: int | str) -> list[int]:
-        return choose(count, len(self), *address)
-
     def check(self, indices: Iterable[int]) -> None:
         """Any pair fits."""
 
 
-Split = TextSplit | PairSplit
+class Part:
+    """Some of a split's examples."""
+
+    def __init__(self, whole: TextSplit | PairSplit, indices: Numbers) -> None:
+        self._whole, self._indices = whole, indices
+        content = whole.digest.encode() + indices.astype("<i8").tobytes()
+        self.digest = hashlib.sha256(content).hexdigest()[:32]
+        self.labels = None if whole.labels is None else whole.labels[indices]
+        self.label_names = whole.label_names
+        self.groups, self.questions = (
+            np.unique(numbers[indices], return_inverse=True)[1]
+            for numbers in (whole.groups, whole.questions)
+        )
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def batch(self, indices: Iterable[int]) -> Batch | Pairs:
+        return self._whole.batch(self._indices[list(indices)].tolist())
+
+    def check(self, indices: Iterable[int]) -> None:
+        self._whole.check(self._indices[list(indices)].tolist())
 
 
-def training_split(options: DataOptions, folder: Path | None, tokenizer: Tokenizer | None) -> Split:
-    """Only a text task has a tokenizer."""
-    if isinstance(task := task_of(options), ModuleTask):
-        return PairSplit(task, "train", folder, needs_labels=not options.iid)
-    assert tokenizer is not None
-    rows = Rows(task, "train", folder, options.split_column)
-    return TextSplit(task, options, rows, tokenizer)
+Split = TextSplit | PairSplit | Part
 
 
-def validation_split(
-    options: TaskOptions, folder: Path | None, tokenizer: Tokenizer | None
-) -> Split:
-    if isinstance(task := task_of(options), ModuleTask):
-        return PairSplit(task, "validation", folder, needs_labels=False)
-    assert tokenizer is not None
-    return TextSplit(task, options, Rows(task, "validation", folder, None), tokenizer)
+def sample(split: Split, count: int, *address: int | str) -> Numbers:
+    """The rows of `count` whole questions."""
+    chosen = choose(count, int(split.questions.max()) + 1, *address)
+    return np.flatnonzero(np.isin(split.questions, chosen))
 
 
 def validation_batches(options: EvaluationOptions, split: Split) -> Iterator[Batch | Pairs]:
-    chosen = split.sample(options.eval_examples or len(split), options.eval_seed, "validation")
+    chosen = sample(split, options.eval_examples or len(split), options.eval_seed, "validation")
     for start in range(0, len(chosen), options.test_batch_size):
-        yield split.batch(chosen[start : start + options.test_batch_size])
+        yield split.batch(chosen[start : start + options.test_batch_size].tolist())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,15 @@ from zo_fed.tasks.sources import Hub
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Cloze:
+    """How a masked model is asked, in place of a task's prompt, answers and rewording."""
+
+    prompt: str
+    answers: Sequence[str]
+    reword: Callable[[dict[str, str]], dict[str, str]] = lambda texts: {}
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,13 @@ class TextTask:
     one_line: bool = True
     # Whether a reward reads each row's every column. Then no text to generate is needed.
     whole_rows: bool = False
+    cloze: Cloze | None = None
+    # The names in the prompt that stand for special tokens, and not for columns.
+    marks: Sequence[str] = ()
+    # The column by which --no-iid splits a task that has no labels.
+    category: str | None = None
+    # Whether a text to generate is cut to half of --max-length, where it would be refused.
+    cuts_answers: bool = False
 
     def question_of(self, texts: Mapping[str, str]) -> tuple[str, ...]:
         """Equal for the rows of one question."""
@@ -59,3 +75,14 @@ class ModuleTask:
     loss: Callable[[Any, Any], Tensor]
     # From "train" or "validation", and --data-dir, to (input, target) pairs, such as a Dataset.
     data: Callable[[str, Path | None], Any]
+    # Which of "train", "validation" and "test" there are, given --data-dir.
+    splits: Callable[[Path | None], Collection[str]] = lambda folder: ("train", "validation")
+
+
+@dataclass(frozen=True)
+class ImageTask:
+    """A pretrained model classifies images. An input is a function that opens one, with Pillow."""
+
+    labels: Sequence[str]
+    data: Callable[[str, Path | None], Any]
+    splits: Callable[[Path | None], Collection[str]]

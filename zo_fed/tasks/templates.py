@@ -1,7 +1,7 @@
-"""The small languages of --prompt, --answers and --template-date."""
+"""The small languages of --prompt, --answers, --labels and --template-date."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import date
 from functools import cache
 from string import Formatter
@@ -38,6 +38,20 @@ def fill(template: str, texts: Mapping[str, str]) -> tuple[str, dict[str, range]
     return filled, spans
 
 
+def marks_in(
+    template: str, texts: Mapping[str, str], names: Collection[str]
+) -> list[tuple[int, str]]:
+    """Where these names stand in the filled text, if they take no room there."""
+    length, marks = 0, []
+    for text, column in parse_template(template):
+        length += len(text)
+        if column and column in names:
+            marks.append((length, column))
+        elif column:
+            length += len(texts[column])
+    return marks
+
+
 def parse_answers(text: str) -> dict[str, str]:
     """From "neg=bad,pos=good" to each label's answer."""
     pairs = [[side.strip() for side in pair.split("=", 1)] for pair in text.split(",")]
@@ -47,6 +61,20 @@ def parse_answers(text: str) -> dict[str, str]:
     if len(set(map(spelling, labels))) < len(pairs) or len(set(answers)) < len(pairs):
         raise ValueError("a label or an answer is there twice")
     return dict(zip(labels, answers, strict=True))
+
+
+def parse_labels(text: str) -> list[str]:
+    labels = [label.strip() for label in text.split(",")]
+    if not (2 <= len(labels) <= MOST_LABELS and all(labels)):
+        raise ValueError(f"expected 2 to {MOST_LABELS} labels, as in cat,dog")
+    if len(set(map(spelling, labels))) < len(labels):
+        raise ValueError("a label is there twice")
+    return labels
+
+
+def literal(text: str) -> str:
+    """The template that gives this text."""
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def spelling(label: str) -> str:

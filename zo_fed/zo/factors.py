@@ -9,9 +9,10 @@ answer, so that the cross-entropy is softplus(margin).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from zo_fed.zo.terms import Array
 
@@ -52,6 +53,12 @@ class Factors:
     def is_finite(self) -> bool:
         arrays = (array for layer in self.layers for array in vars(layer).values())
         return all(np.isfinite(array).all() for array in (self.margins, *arrays))
+
+
+def in_order(factors: Factors, order: NDArray[np.integer]) -> Factors:
+    """With their reads, of which each is an example, in that order."""
+    layers = [replace(f, slopes=f.slopes[order], inputs=f.inputs[order]) for f in factors.layers]
+    return replace(factors, layers=layers, margins=factors.margins[order])
 
 
 def joined(parts: Sequence[Factors]) -> Factors:

@@ -17,8 +17,8 @@ class RunOptions(Section):
     )
     iterations: int = option(
         2000,
-        "Rounds to train; with a budget, no limit. May be raised on resuming.",
-        ge=1,
+        "Rounds to train; with a budget, no limit. 0 only scores. May be raised on resuming.",
+        ge=0,
         le=NO_LIMIT,
     )
     num_clients: int = option(3, "Clients in the federation.", ge=1, le=10**6)

@@ -1,0 +1,1 @@
+"""The general engine: any model under probes, through its own forward."""
