@@ -82,7 +82,7 @@ def speed(root: Path, folders) -> None:
         forward = seconds(lambda: model(**batches[0][0]))  # noqa: B023
         noise = seconds(
             lambda: [w.add_(torch.randn_like(w), alpha=1e-9) for w in model.parameters()]
-        )  # noqa: B023
+        )
         textbook = 2 * ((directions + 1) * forward + 3 * directions * noise)
         rounds = (run.seconds_a_round for run in runs)
         cells = (f"{s:.3g} s, {floor / s:.0%}, {textbook / s:.1f}x" for s in rounds)

@@ -27,12 +27,12 @@ class Recording:
         for layer in self._layers:
             if layer.name == name:
                 self.inputs[layer] = linear(x.reshape(-1, x.shape[-1]), layer.inputs)
-                self.sizes[name] = _root_mean_squares(y)
+                self.sizes[name] = root_mean_squares(y)
 
     def see_block(self, stage: int, before: Tensor, after: Tensor) -> None:
         self.entering[stage] = before[:, self._reads]
         self.entering[stage + 1] = after[:, self._reads]
-        self.sizes[stage] = _root_mean_squares(after)
+        self.sizes[stage] = root_mean_squares(after)
 
 
 @dataclass
@@ -53,6 +53,6 @@ def layer_factors(slopes: Tensor, inputs: Tensor, of_all: Tensor, sizes: Tensor)
     return LayerFactors(*(part.numpy() for part in (slopes, inputs, of_all.T @ of_all, sizes)))
 
 
-def _root_mean_squares(x: Tensor) -> Tensor:
+def root_mean_squares(x: Tensor) -> Tensor:
     sizes: Tensor = torch.linalg.vector_norm(x.float(), dim=-1).flatten() / x.shape[-1] ** 0.5
     return sizes

@@ -1,6 +1,5 @@
 """The allocators' settings, for a process that is ours. They cannot be undone."""
 
-import atexit
 import ctypes
 import gc
 import platform
@@ -8,9 +7,8 @@ import platform
 
 def tune_allocators() -> None:
     # Importing torch and Transformers makes a million lasting objects. Python's full collections
-    # of them, as they grow and at the exit, would be a quarter of a short command's time.
+    # of them, as they grow, would add a second to every command's start.
     gc.set_threshold(2000, 10, 200)
-    atexit.register(gc.freeze)
     # Stop glibc from returning each large activation to the kernel and faulting it in again.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h

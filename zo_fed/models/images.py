@@ -64,7 +64,8 @@ class ImageLearner(Pretrained):
             )
 
         with explaining_memory(MEMORY_ADVICE):
-            return joined(spread(measure, self._groups(batch), self._hardware.workers))
+            parts = spread(measure, self._groups(batch), self._hardware.workers)
+        return self.with_logits_size(joined(parts), probes)
 
     def score(self, batches: Iterable[Pairs]) -> tuple[Array, dict[str, float]]:
         losses, hits = np.concatenate([self._outcomes(batch, None) for batch in batches], 2)[:, 0]

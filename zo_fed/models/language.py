@@ -79,7 +79,7 @@ class LanguageLearner(Pretrained):
         return self.engine.passes(batch, probes)
 
     def factors(self, batch: Batch, probes: LayerProbes) -> Factors:
-        return self._objective.factors(batch, probes)
+        return self.with_logits_size(self._objective.factors(batch, probes), probes)
 
     def score(self, batches: Iterable[Batch]) -> tuple[Array, dict[str, float]]:
         """Each question's loss at w, and the task's metrics."""

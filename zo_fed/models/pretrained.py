@@ -1,13 +1,17 @@
 """A Transformers model in training: its loading, pins and adapters, and its export."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from zo_fed.engine.architectures import last_linear
 from zo_fed.engine.hardware import Hardware
+from zo_fed.engine.overlay import LayerProbes
 from zo_fed.engine.weights import Weights
 from zo_fed.errors import InputError
 from zo_fed.models import lora, trainable
@@ -17,6 +21,10 @@ from zo_fed.models.loading import load_image_processor, load_model, load_tokeniz
 from zo_fed.models.options import ModelOptions
 from zo_fed.models.pins import pins, short_digest
 from zo_fed.models.prefix import add_prefix
+from zo_fed.zo.factors import Factors
+
+# About how far a confident classifier's logits lie apart. On TREC, 4 learns nearly as well.
+_LOGITS_SIZE = 16.0
 
 
 class Pretrained:
@@ -46,6 +54,16 @@ class Pretrained:
 
     def trainable(self, default: str = "") -> dict[str, Tensor]:
         return trainable.of_pretrained(self.model, self._options, self.kind, default)
+
+    def with_logits_size(self, factors: Factors, probes: LayerProbes) -> Factors:
+        """A step is limited to a share of its layer's outputs. A new head's are still near 0, so a
+        classifier's last layer is given the size that trained logits have."""
+        last = f"{last_linear(self.model)[0]}.weight" if self.kind in CLASSIFIERS else None
+        layers = [
+            replace(own, sizes=np.full_like(own.sizes, _LOGITS_SIZE)) if layer.name == last else own
+            for layer, own in zip(probes.layers, factors.layers, strict=True)
+        ]
+        return replace(factors, layers=layers)
 
     def become_adapter(self) -> None:
         """For `finished`: put the base model back, with an adapter that makes up the difference."""

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from zo_fed.engine.architectures import blocks_of, stages_of
+from zo_fed.engine.architectures import blocks_of, is_output_product, stages_of
 from zo_fed.engine.general.factored import hooked, margins_of
 from zo_fed.engine.general.passes import Passes
 from zo_fed.engine.overlay import LayerProbes, LayerVectors, Overlay
-from zo_fed.engine.taps import Recording, layer_factors
+from zo_fed.engine.taps import Recording, layer_factors, root_mean_squares
 from zo_fed.zo.factors import Factors
 
 # Their blocks mix tokens by attention alone, and their head reads the normalised first token.
@@ -54,6 +54,7 @@ class ClassTokenProber:
         self._attention, self._overlay = _Attention(), Overlay(probes.weights)
         self._recording = Recording(probes.layers, torch.zeros(0))
         self._entering: list[Tensor] = []  # the class token before each block, and after the last
+        self._stream_sizes: dict[str, Tensor] = {}  # for the layers that add to the hidden states
         self._spent = 1.0
 
     def measure(self) -> Factors:
@@ -61,6 +62,7 @@ class ClassTokenProber:
         margins = shell.run(self._record, self._overlay)
         for layer in self._probes.layers:
             inputs, sizes = self._recording.inputs[layer], self._recording.sizes[layer.name]
+            sizes = self._stream_sizes.get(layer.name, sizes)
             reads = slice(None, None, len(inputs) // len(margins))
             slopes = margins.new_zeros(len(margins), 0)
             if len(layer.outputs):
@@ -76,7 +78,11 @@ class ClassTokenProber:
         return Factors(factors, margins.cpu().double().numpy(), np.ones(count), count * self._spent)
 
     def _record(self, model: Any) -> Tensor:
-        def see_block(block: object, args: tuple[Tensor], after: Tensor) -> None:
+        def see_block(block: nn.Module, args: tuple[Tensor], after: Tensor) -> None:
+            for name in names:
+                path = name.rpartition(".")[0]
+                if is_output_product(path) and model.get_submodule(path) in block.modules():
+                    self._stream_sizes[name] = root_mean_squares(after)
             self._entering[-1:] = args[0][:, :1].clone(), after[:, :1].clone()
 
         names = list({layer.name for layer in self._probes.layers})
