@@ -34,6 +34,7 @@ gpu:
 	$(RUN) -m pytest -m gpu tests/test_devices.py tests/test_process_groups.py
 	$(RUN) -m benchmarks.speed --device cuda
 	$(RUN) -m benchmarks.memory --device cuda --only RGE
+	$(RUN) -m benchmarks.memory --device cuda --only rounded --shape opt-13b --no-inference
 
 options: $(VENV)/.ready
 	$(BIN)/python docs/options.py > docs/options.md

@@ -33,23 +33,23 @@ SHAPES = {
 WORDS = [f"w{number}" for number in range(20_000)]
 
 
-def random_model(shape: str, folder: Path, reading_as: str | None = None) -> str:
+def random_model(shape: str, folder: Path, reading_as: str | None = None, dtype: str = "float16") -> str:
     """With that model's tokenizer, or else with one that knows only `random_data`'s words."""
     kind, settings = SHAPES[shape]
     config = AutoConfig.for_model(kind, **settings)
     tokenizer = AutoTokenizer.from_pretrained(reading_as) if reading_as else _random_tokenizer()
     config.vocab_size = max(config.vocab_size, len(tokenizer))
-    _save_random_weights(config, folder)
+    _save_random_weights(config, folder, getattr(torch, dtype))
     tokenizer.save_pretrained(folder)
     return str(folder)
 
 
-def _save_random_weights(config, folder: Path) -> None:
-    """In float16, one file for each tensor, so that a model need not fit into memory."""
+def _save_random_weights(config, folder: Path, dtype: torch.dtype) -> None:
+    """One file for each tensor, so that a model need not fit into memory."""
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+        outline = AutoModelForCausalLM.from_config(config, dtype=dtype)
     outline.config.save_pretrained(folder)
-    pool = torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0)).mul_(0.02).half()
+    pool = torch.randn(2**22 + 1, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(dtype)
     files = {}
     for number, (name, parameter) in enumerate(outline.named_parameters()):
         size = parameter.numel()

@@ -32,7 +32,7 @@ KINDS = {
 FEW_SHOTS = {
     "RGE": {"iterations": 60},
     "`fast`": {"method": "fast", "iterations": 40},
-    # With one client and one local step, this is Adam on the batch's gradient.
+    # With one client and one local step, this is Adam without its correction of the bias.
     "Backpropagation": {"method": "fedadam", "iterations": 40, "lr": 1.0, "server_lr": 2e-5},
 }
 
@@ -63,6 +63,13 @@ def multiply_adds(model, lengths: list[int]) -> int:
 
 
 @torch.no_grad()
+def textbook_round(model, inputs: dict, directions: int) -> float:
+    """Two clients, from one timed forward and one timed pass of noise, as in bounds.py."""
+    forward = seconds(lambda: model(**inputs))
+    noise = seconds(lambda: [w.add_(torch.randn_like(w), alpha=1e-9) for w in model.parameters()])
+    return 2 * ((directions + 1) * forward + 3 * directions * noise)
+
+
 def speed(root: Path, folders) -> None:
     print_header("Model", "Textbook", "Floor", "`run`: round, of floor, speed-up", "`simulate`")
     for name, own in KINDS.items():
@@ -79,11 +86,7 @@ def speed(root: Path, folders) -> None:
         model, directions = learner.model, spec.method_options.num_pert
         work = multiply_adds(model, [length for _, lengths in batches for length in lengths])
         floor = work * (directions + 1) / spec.iterations / best_rate(model.config.hidden_size)
-        forward = seconds(lambda: model(**batches[0][0]))  # noqa: B023
-        noise = seconds(
-            lambda: [w.add_(torch.randn_like(w), alpha=1e-9) for w in model.parameters()]
-        )
-        textbook = 2 * ((directions + 1) * forward + 3 * directions * noise)
+        textbook = textbook_round(model, batches[0][0], directions)
         rounds = (run.seconds_a_round for run in runs)
         cells = (f"{s:.3g} s, {floor / s:.0%}, {textbook / s:.1f}x" for s in rounds)
         print_row(name, f"{textbook:.3g} s", f"{floor:.3g} s", *cells)

@@ -93,11 +93,12 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh,
     ):
-        model = random_model(arguments.shape, Path(scratch, "model"))
+        # Stock inference would hold a second copy of weights that it had to convert.
+        dtype = "bfloat16" if device == "cpu" else "float16"
+        model = random_model(arguments.shape, Path(scratch, "model"), dtype=dtype)
         data = random_data(Path(scratch, "data"))
         in_float32 = 2 * sum(file.stat().st_size for file in Path(model).iterdir()) / 1e9
-        common = {"large_model": model, "train_batch_size": arguments.batch}
-        common["model_dtype"] = "bfloat16" if device == "cpu" else "float16"
+        common = {"large_model": model, "train_batch_size": arguments.batch, "model_dtype": dtype}
         stock = np.nan
         if not arguments.no_inference:
             stock = fresh.submit(inference, device, data, common).result()

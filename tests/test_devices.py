@@ -45,6 +45,14 @@ def test_a_step_stays_on_its_device_and_waits_for_it_once(case, family, isolated
     assert (measured.shape, mode.waits) == ((3, 7), 1)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gaussian", "lowrank"])
+def test_the_general_engine_gives_the_cpus_losses(family):
+    model, batch = tiny_model("llama"), random_batch()
+    on_gpu = Bench(model, family, packs=False, device=CUDA, batched=True)
+    np.testing.assert_allclose(on_gpu.losses(batch), Bench(model, family).losses(batch), atol=1e-4)
+
+
 @pytest.mark.parametrize(("case", "family"), [("opt", "gaussian"), ("llama", "lowrank")])
 def test_one_compiled_graph_serves_other_batches_and_directions(monkeypatch, case, family):
     counter, compile = CompileCounterWithBackend("eager"), torch.compile

@@ -63,7 +63,7 @@ def shrunk(words, tiny):
     words = [word.replace("master.example.org", "localhost") for word in words[1:]]
     words = [word.replace("0.0.0.0", "127.0.0.1") for word in words]
     if words[0] in ("run", "simulate", "master", "sweep"):
-        words += [f"--large-model={tiny}", "--iterations=2"]
+        words += ["--iterations=2", *([] if "mnist" in typed else [f"--large-model={tiny}"])]
     if words[0] in ("run", "simulate", "sweep", *ROLES):
         words += ["--device=cpu", "--threads=1"]
         if not re.search("--data-dir|demo|sweep|rings", typed):

@@ -20,6 +20,7 @@ from zo_fed.config.local import Local
 from zo_fed.engine.hardware import CPU, Hardware
 from zo_fed.engine.memory import cgroup_limits, release_pages
 from zo_fed.engine.rounded import REBUILT_EVERY
+from zo_fed.engine.quantized import Nf4Matrix
 from zo_fed.engine.storage import _homes
 from zo_fed.errors import InputError
 from zo_fed.models.loading import load_tokenizer
@@ -47,6 +48,14 @@ def test_a_frozen_base_computes_what_the_stock_model_does_on_its_values(case, st
         assert 0 < (weight - model.get_parameter(name)).norm() < error * weight.norm()
     expected = oracles.stock_losses(model, batch, held).detach()
     np.testing.assert_allclose(bench.engine.outcomes(batch, None)[0, 0], expected, atol=2e-3)
+
+
+def test_a_matrix_quantised_in_parts_equals_one_quantised_whole():
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    weight = torch.randn(1030, 1024)
+    whole = dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4"))
+    assert Nf4Matrix(weight, torch.device("cpu")).dense(torch.float32).equal(whole)
 
 
 @pytest.mark.parametrize("stored", ["float32", "bfloat16", "mixed", "mislabelled"])

@@ -37,6 +37,12 @@ ARG COMMIT=unknown
 LABEL org.opencontainers.image.revision=$COMMIT
 
 FROM runtime AS full
+# Triton compiles a launcher for each GPU kernel, also for those that PyTorch itself sends to it.
+USER 0:0
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm --recursive --force /var/lib/apt/lists/*
+USER 10001:10001
 COPY --from=full-packages /opt/venv /opt/venv
 COPY --from=package /package /opt/venv
 ENV ZO_FED_ROLE=simulate NVIDIA_DRIVER_CAPABILITIES=compute,utility XDG_STATE_HOME=/state

@@ -24,7 +24,7 @@ packages:
     - action: install
       types: [container] # without which pack-lxc, unlike build-lxc, skips the set
       flags: [--no-install-recommends]
-      packages: [ca-certificates, python3-venv, systemd, systemd-sysv]
+      packages: [ca-certificates, gcc, python3-dev, python3-venv, systemd, systemd-sysv]
 
 files:
   - {generator: hostname, path: /etc/hostname}

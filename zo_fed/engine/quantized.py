@@ -73,9 +73,14 @@ class Nf4Matrix:
 
     def __init__(self, weight: Tensor, device: torch.device) -> None:
         self.shape = weight.shape
-        self._codes, self._state = _bitsandbytes().quantize_4bit(
-            weight.to(device).contiguous(), blocksize=64, quant_type="nf4"
-        )
+        # On a CPU, its working memory is 70 bytes an entry. Each block of 64 stands by itself.
+        parts = [
+            _bitsandbytes().quantize_4bit(part.to(device), blocksize=64, quant_type="nf4")
+            for part in weight.flatten().split(_AT_ONCE)
+        ]
+        self._codes, self._state = torch.cat([codes for codes, _ in parts]), parts[0][1]
+        self._state.absmax = torch.cat([state.absmax for _, state in parts])
+        self._state.shape = self.shape
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         self._state.dtype = dtype
