@@ -20,6 +20,7 @@ from benchmarks.specs import spec_of
 from zo_fed.engine.hardware import Hardware
 from zo_fed.models.learner import new_learner
 from zo_fed.tasks.shares import Shares
+from zo_fed.tasks.splits import validation_batches
 
 ROBERTA, VIT = "FacebookAI/roberta-base", "google/vit-base-patch16-224"
 KINDS = {
@@ -29,12 +30,8 @@ KINDS = {
     "Flan-T5-small": {"large_model": "google/flan-t5-small"},
     "ViT-base, batch 2": {"large_model": VIT, "dataset": "cifar10", "train_batch_size": 2},
 }
-FEW_SHOTS = {
-    "RGE": {"iterations": 60},
-    "`fast`": {"method": "fast", "iterations": 40},
-    # With one client and one local step, this is Adam without its correction of the bias.
-    "Backpropagation": {"method": "fedadam", "iterations": 40, "lr": 1.0, "server_lr": 2e-5},
-}
+FEW_SHOTS = {"RGE": {"iterations": 60}, "`fast`": {"method": "fast", "iterations": 40}}
+SIXTEEN = {"large_model": ROBERTA, "shots": 16, "num_clients": 1, "max_length": 128}
 
 
 def stock_inputs(learner, batch) -> tuple[dict, list[int]]:
@@ -92,16 +89,29 @@ def speed(root: Path, folders) -> None:
         print_row(name, f"{textbook:.3g} s", f"{floor:.3g} s", *cells)
 
 
+def backpropagation(task: str, data: Path) -> dict:
+    """On the same shots: AdamW at 1e-5, for 100 steps of 8 examples, as is usual for RoBERTa."""
+    spec = spec_of(dataset=task, train_batch_size=8, **SIXTEEN)
+    learner = new_learner(spec, Hardware(), False)
+    shares = Shares(spec, data, learner.tokenizer, learner.kind)
+    optimizer = torch.optim.AdamW(learner.model.requires_grad_().parameters(), 1e-5, fused=True)
+    for step in range(100):
+        learner.stock_loss(learner.model, shares.batch(step, 0, 0)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return learner.score(validation_batches(spec, shares.data(data).validation))[1]
+
+
 def shots(root: Path, folders) -> None:
-    print_header("Task", "Zero-shot", *FEW_SHOTS)
-    common = {"large_model": ROBERTA, "shots": 16, "num_clients": 1, "max_length": 128}
-    common |= {"train_batch_size": 32, "eval_iterations": 1000}
+    print_header("Task", "Zero-shot", *FEW_SHOTS, "Backpropagation")
+    common = SIXTEEN | {"train_batch_size": 32, "eval_iterations": 1000}
     for task in ("sst2", "trec"):
         runs = [
             train("simulate", next(folders), dataset=task, data_dir=root / task, **common | options)
             for options in FEW_SHOTS.values()
         ]
         scores = [runs[0].scores[0], *(run.scores[-1] for run in runs)]
+        scores.append(backpropagation(task, root / task))
         print_row(task, *(f"{score['accuracy']:.1%}" for score in scores))
 
 

@@ -71,6 +71,8 @@ def data():
 def exported(run, kind):
     assert call("export", run.folder, "out") == 0
     assert run.evaluations[-1]["loss"] != pytest.approx(run.evaluations[0]["loss"], abs=2e-4)
+    if Path("out/adapter_config.json").exists():
+        return peft.PeftModel.from_pretrained(auto_class(kind).from_pretrained("model"), "out")
     return auto_class(kind).from_pretrained("out")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -137,6 +138,21 @@ def test_any_module_trains_as_plain_sgd_would_and_keeps_its_buffers(reduction):
     torch.testing.assert_close(dict(model.state_dict()), dict(expected), atol=1e-4, rtol=0)
     assert run.summary["final_eval"]["loss"] == pytest.approx(loss(weights), abs=1e-3)
     assert "accuracy" not in run.summary["final_eval"]
+
+
+@pytest.mark.parametrize("through_a_view", [False, True])
+def test_a_forward_pass_cannot_write_the_weights(through_a_view):
+    class Writing(nn.Linear):
+        def forward(self, x):
+            (self.weight.data if through_a_view else self.weight).mul_(2)
+            return super().forward(x)
+
+    model, pairs = Writing(2, 1), [(torch.ones(2), torch.ones(1))] * 4
+    before = model.weight.clone()
+    with nullcontext() if through_a_view else pytest.raises(InputError, match="changes its own"):
+        run = zo_fed.train(model, nn.MSELoss(), pairs, pairs, iterations=1, lr=1e-9, device="cpu")
+        assert run.evaluations[1]["loss"] == pytest.approx(run.evaluations[0]["loss"])
+    torch.testing.assert_close(model.weight, before)
 
 
 def test_the_networks_first_values_follow_from_the_seed_alone():

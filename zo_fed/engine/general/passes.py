@@ -62,7 +62,7 @@ class Passes:
         parts = []
         for size in sizes:
             each = size + formed * self.hardware.batched if vectorises else self._bytes
-            room = max(1, self.hardware.budget // each - anchored)
+            room = max(1, self.hardware.budget // max(1, each) - anchored)
             spare_workers = workers if self._isolated else -(-workers // len(jobs))
             parts.append(_parts(len(probes.keys), room, spare_workers, fewest=1 + anchored))
         work = [(job, part) for job, own in zip(jobs, parts, strict=True) for part in own]

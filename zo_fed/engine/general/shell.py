@@ -63,11 +63,17 @@ class Reading:
         return y
 
     def whole(self, parameter: "Placeholder") -> Tensor:
-        name, shape = parameter.key, parameter.shape
+        name = parameter.key
+
+        def form(_: Tensor) -> Tensor:
+            copies = self.overlay.copies(name).view(-1, *parameter.shape)
+            # Never the weights themselves, which a model could write through a view.
+            return copies if self.overlay.probing(name) else copies.clone()
+
         if self.formed is None:
-            return self.by_copy(lambda _: self.overlay.copies(name).view(-1, *shape), _NOTHING)
+            return self.by_copy(form, _NOTHING)
         if name not in self.formed:
-            self.formed[name] = self.overlay.copies(name).view(-1, *shape)
+            self.formed[name] = form(_NOTHING)
         return self.formed[name][min(self.probe, len(self.formed[name]) - 1)]
 
     def rows(self, parameter: "Placeholder", rows: Tensor) -> Tensor:
