@@ -33,7 +33,9 @@ SHAPES = {
 WORDS = [f"w{number}" for number in range(20_000)]
 
 
-def random_model(shape: str, folder: Path, reading_as: str | None = None, dtype: str = "float16") -> str:
+def random_model(
+    shape: str, folder: Path, reading_as: str | None = None, dtype: str = "float16"
+) -> str:
     """With that model's tokenizer, or else with one that knows only `random_data`'s words."""
     kind, settings = SHAPES[shape]
     config = AutoConfig.for_model(kind, **settings)

@@ -1,6 +1,7 @@
 """The work around a round, for `python -m benchmarks.speed`. Each part returns its table cell."""
 
 import asyncio
+import subprocess
 import time
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from benchmarks.bounds import Stock, seconds
 from benchmarks.load import answer
-from benchmarks.runs import train
+from benchmarks.runs import command_line, train
 from benchmarks.specs import given_of, rge_entry, spec_of
 from zo_fed.config.local import Local
 from zo_fed.engine.hardware import choose_hardware
@@ -51,6 +52,27 @@ def catching_up(family: str, reference: dict, folder: Path) -> str:
     slopes = np.random.default_rng(0).normal(size=(2000, 5))
     entries = [rge_entry(replica.spec, round, own) for round, own in enumerate(slopes, 1)]
     return f"{seconds(lambda: replica.apply(entries)):.1f} s"
+
+
+def restarting(options: dict, reference: dict, folder: Path) -> str:
+    """From the start of a killed run's command to the end of its next round.
+
+    A snapshot is due whenever replaying would take ten seconds, so more rounds would not add to it.
+    """
+    options = reference | options | {"train_batch_size": 1, "num_clients": 1, "iterations": 2000}
+    command, metrics = command_line("simulate", folder, **options), folder / "metrics.jsonl"
+
+    def rounds() -> int:
+        return metrics.read_text().count("\n") if metrics.exists() else 0
+
+    def run_until(last: int) -> None:
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            while rounds() < last and process.poll() is None:
+                time.sleep(0.1)
+            process.kill()
+
+    run_until(60)
+    return f"{seconds(lambda: run_until(rounds() + 1)):.1f} s"
 
 
 def thousand_clients(reference: dict, folder: Path) -> str:
@@ -113,6 +135,7 @@ PARTS = {
     "Catching up 2,000 rounds: Gaussian": partial(catching_up, "gaussian"),
     "Catching up 2,000 rounds: Rademacher": partial(catching_up, "rademacher"),
     "Catching up 2,000 rounds: rank 1": partial(catching_up, "lowrank"),
+    "Restarting a run with Adam": partial(restarting, {"optimizer": "adam"}),
     "The master's cost a round": masters_cost,
     "int8 against float32: LoRA": partial(probes_in, "int8", {"lora": True}),
     "int8 against float32: rank 1": partial(probes_in, "int8", {"perturbation": "lowrank"}),

@@ -36,15 +36,17 @@ def read_lines(folder: Path) -> tuple[list[dict], list[dict]]:
     return rounds, scores
 
 
-def train(command: str, folder: Path, **options) -> Run:
+def command_line(command: str, folder: Path, **options) -> list[str]:
     flags = [
         flag(k) if v is True else f"{flag(k)}={v}" for k, v in options.items() if v is not None
     ]
+    return [sys.executable, "-m", "zo_fed", command, f"--output-dir={folder}", *flags]
+
+
+def train(command: str, folder: Path, **options) -> Run:
+    words = command_line(command, folder, **options)
     start, first_round, peaks = time.perf_counter(), None, {}
-    process = psutil.Popen(
-        [sys.executable, "-m", "zo_fed", command, f"--output-dir={folder}", *flags],
-        stdout=subprocess.DEVNULL,
-    )
+    process = psutil.Popen(words, stdout=subprocess.DEVNULL)
     metrics, family = folder / "metrics.jsonl", [process]
     while process.poll() is None:
         time.sleep(0.25)
@@ -55,7 +57,7 @@ def train(command: str, folder: Path, **options) -> Run:
                     first_round = time.perf_counter() - start
             peaks |= {member.pid: peak_megabytes(member.pid) for member in family}
     if process.returncode:
-        raise SystemExit(f"zo-fed {command} {' '.join(flags)} failed")
+        raise SystemExit(f"zo-fed {' '.join(words[3:])} failed")
     own = peaks.pop(process.pid, 0)
     return Run(*read_lines(folder), first_round or 0, own, max(peaks.values(), default=0))
 

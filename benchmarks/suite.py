@@ -120,11 +120,16 @@ class Suite:
 
     def seeds(self) -> None:
         """With a fixed number of rounds, so that the machine's speed plays no part."""
-        print_header("Task", *(f"Seed {seed}" for seed in SEEDS), "Skewed by label")
-        cases = [*({"seed": seed} for seed in SEEDS), {"seed": SEEDS[0], **SKEWED}]
+        print_header("Task", *(f"Seed {seed}" for seed in SEEDS))
         for task in (task for task in CHEAPEST if task in self.tasks):
-            runs = [self.fast(task, iterations=60, **c) for c in cases]
+            runs = [self.fast(task, iterations=60, seed=seed) for seed in SEEDS]
             print_row(task, *(f"{run['accuracy']:.1%}" for run in runs))
+
+    def skew(self) -> None:
+        print_header("Task", "Rounds", "Skewed by label")
+        for task in (task for task in CHEAPEST if task in self.tasks):
+            run = self.fast(task, seed=SEEDS[0], **SKEWED, **self.length)
+            print_row(task, run["rounds"], f"{run['accuracy']:.1%}")
 
     def parts(self) -> None:
         print_header("Change", "Loss", "Accuracy", "Loss on unrelated text")
@@ -136,7 +141,7 @@ class Suite:
             )
 
 
-PARTS = ("table", "seeds", "parts")
+PARTS = ("table", "seeds", "skew", "parts")
 
 
 def main() -> None:
@@ -148,7 +153,7 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--time-factor", type=float, default=1.0)
-    parser.add_argument("--rounds", type=int, help="For the table, in place of a time budget.")
+    parser.add_argument("--rounds", type=int, help="In place of a time budget.")
     suite = Suite(arguments := parser.parse_args())
     for part in arguments.only:
         getattr(suite, part)()

@@ -72,6 +72,11 @@ def test_anchors_let_clients_that_each_hold_one_label_learn_together():
     assert final_loss(method_with()) < 0.4 < 0.6 < final_loss(method_with(anchoring=0))
 
 
+def test_clients_count_by_their_examples_unless_some_may_be_faulty():
+    assert spec_of(method="fast").weighting == "examples"
+    assert spec_of(method="fast", aggregation="median", num_sample_clients=3).weighting == "equal"
+
+
 @pytest.mark.parametrize("shape", [(5, 1), (1, 5), (5, 9)])
 @pytest.mark.parametrize("margin", [-1e30, 0, 1e30])
 @pytest.mark.parametrize("fill", [np.zeros, np.ones])

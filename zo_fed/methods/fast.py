@@ -46,6 +46,8 @@ class Fast(Method):
         "iterations": 100,
         "train_batch_size": 64,
         "batch_order": "epochs",
+        # Every client's step is as long, so one with a few examples would drown the others'.
+        "weighting": "examples",
         "compression": "quantization",
         "compression_bits": 6,
     }
@@ -74,6 +76,8 @@ class Fast(Method):
         defaults = dict(cls.defaults)
         if generates(given):  # every token of an answer is an example then
             defaults["train_batch_size"] = 16
+        if given.get("aggregation", "mean") != "mean":  # a faulty client could claim any number
+            del defaults["weighting"]
         if given.get("compression", "quantization") != "quantization":
             del defaults["compression_bits"]
         return defaults
