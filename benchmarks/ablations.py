@@ -28,11 +28,12 @@ zo_fed.register_method("fast-gradient", Gradient)
 zo_fed.register_method("fast-unwhitened", Unwhitened)
 zo_fed.register_method("fast-unanchored", Unanchored)
 
+_SKEWED = {"dirichlet_alpha": 0.1, "weighting": "equal"}
 CHANGES = {
     "As it is": {},
     "Gradient steps in place of Gauss-Newton": {"method": "fast-gradient"},
     "Inputs not whitened": {"method": "fast-unwhitened"},
     "One input vector, as in a weight-space probe": {"num_inputs": 1},
-    "Clients skewed by label": {"dirichlet_alpha": 0.1},
-    "The same without anchors": {"dirichlet_alpha": 0.1, "method": "fast-unanchored"},
+    "Clients skewed by label, and weighted equally": _SKEWED,
+    "The same without anchors": _SKEWED | {"method": "fast-unanchored"},
 }

@@ -19,8 +19,8 @@ from tests.specs import direction_keys, spec_of
 from zo_fed.config.local import Local
 from zo_fed.engine.hardware import CPU, Hardware
 from zo_fed.engine.memory import cgroup_limits, release_pages
-from zo_fed.engine.rounded import REBUILT_EVERY
 from zo_fed.engine.quantized import Nf4Matrix
+from zo_fed.engine.rounded import REBUILT_EVERY
 from zo_fed.engine.storage import _homes
 from zo_fed.errors import InputError
 from zo_fed.models.loading import load_tokenizer
