@@ -66,7 +66,7 @@ def shrunk(words, tiny):
         words += ["--iterations=2", *([] if "mnist" in typed else [f"--large-model={tiny}"])]
     if words[0] in ("run", "simulate", "sweep", *ROLES):
         words += ["--device=cpu", "--threads=1"]
-        if not re.search("--data-dir|demo|sweep|rings", typed):
+        if not re.search(r"--data-dir|demo\b|sweep|rings", typed):
             words += ["--data-dir=data" if "mnist" in typed else "--data-dir=sst2"]
     return words
 

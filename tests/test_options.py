@@ -51,7 +51,7 @@ def test_one_client_needs_no_second_flag():
         ("run --mu=1e-30", "--mu=1e-30 is not valid"),
         ("run --lr=nan", "--lr=nan is not valid"),
         ("run --seed=x", "--seed=x is not valid"),
-        ("run --dataset=sst", "did you mean sst2?"),
+        ("run --dataset=stt2", "did you mean sst2?"),
         ("run --dataset=mnist --lora", "--lora is for language models"),
         ("run --method=fast --lora", "do not go together"),
         ("run --method=fast --compression=sign", "one bit is too coarse"),

@@ -18,7 +18,7 @@ from tests.samples import write_official
 from tests.specs import slopes_of, stored_entries, stored_spec
 from tests.test_devices import STEP
 from zo_fed.engine.hardware import CPU, Hardware
-from zo_fed.models import language
+from zo_fed.models import pretrained
 from zo_fed.participant.replica import Replica
 
 ALONE = ["--num-clients=1", "--num-sample-clients=1", "--eval-iterations=0"]
@@ -117,11 +117,11 @@ def test_entries_reach_each_tensor_on_its_own_device(flags, monkeypatch, rule):
     spec, entries = stored_spec("run"), stored_entries("run")
     whole = Replica(spec, Hardware())
 
-    def with_a_block_elsewhere(model, hardware, weights=language.Weights):
+    def with_a_block_elsewhere(model, hardware, weights=pretrained.Weights):
         model.model.decoder.layers[1].to("meta")
         return weights(model, hardware)
 
-    monkeypatch.setattr(language, "Weights", with_a_block_elsewhere)
+    monkeypatch.setattr(pretrained, "Weights", with_a_block_elsewhere)
     monkeypatch.setattr(
         "zo_fed.engine.storage._homes", lambda tensors, _: {n: t.device for n, t in tensors.items()}
     )

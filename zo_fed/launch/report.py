@@ -42,6 +42,8 @@ def read_record(folder: Path) -> Record | None:
         state = "running" if live else "diverged" if ledger.fact("diverged") else state
         data = recorded_data_dir(folder, spec["dataset"])
         options = spec | {"data_dir": data and str(data)}
+        if spec.get("model_kind") == "causal":  # as in every run of format 1
+            options["model_kind"] = "auto"
         try:
             lines = map(json.loads, ledger.lines())
             return record_of(str(folder), state, options, headline, lines, ledger.test_line())

@@ -67,7 +67,8 @@ def _facts(db: sqlite3.Connection, folder: Path, spec: Values) -> dict[str, Any]
     known = fields_of(spec["method"])
     spec = {**spec, "eval_seed": spec["seed"]}
     own = {n: spec[n] for n in spec if n in known and not unmet_need(n, spec, known)}
-    own["model_kind"] = "causal"  # even from a classifier's checkpoint; a module ignores it
+    # It loaded even a classifier's checkpoint as a causal model. A plain module ignores this.
+    own |= {"model_kind": "causal", "demonstrations": 0}
     facts: dict[str, Any] = {"spec": own, "pins": {"weights": spec["fingerprint"]}}
     [[rounds, score]] = db.execute(
         "SELECT max(round), (SELECT CAST(line AS BLOB) FROM scores) FROM main.entries"

@@ -99,10 +99,9 @@ class Padded:
                 "attention_mask": self._prompts[1][self._prompt_of],
                 "decoder_input_ids": self._tokens,
             }
-        logits: Tensor
         if self._kind == "classifier":
-            logits = model(**inputs).logits
-            return logits
+            classes: Tensor = model(**inputs).logits
+            return classes
         head, narrowed = model.get_output_embeddings(), []
 
         def only_reads(_: object, args: tuple[Tensor]) -> Tensor:
@@ -115,7 +114,7 @@ class Padded:
             if narrow and isinstance(head, torch.nn.Linear):
                 stack.enter_context(head.register_forward_pre_hook(only_reads))
             caching = {} if self._kind == "masked" else {"use_cache": False}
-            logits = model(**inputs, **caching).logits.flatten(0, 1)
+            logits: Tensor = model(**inputs, **caching).logits.flatten(0, 1)
         logits = logits if narrowed else logits[self.reads]
         logits = logits if self._answers is None else logits[:, self._answers]
         return logits if self._pooling is None else logits @ self._pooling.T

@@ -166,7 +166,7 @@ def _shortcut(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     """The uses of a large tensor that need no whole copy of it."""
     reading, held = cursor.reading, [isinstance(value, Placeholder) for value in args]
     if function is functional.linear and not kwargs and held[:2] == [False, True]:
-        x, weight, bias = *args[:2], args[2] if args[2:] else None
+        x, weight, bias = args[0], args[1], args[2] if args[2:] else None
         if weight.ndim == 2 and (bias is None or held[2]):
             return reading.product(x, Product(weight.key, None if bias is None else bias.key))
     elif function is torch.addmm and not kwargs and held == [True, False, True]:
