@@ -1,5 +1,6 @@
 """Lay text out as a model's stock forward takes it, and read only the logits that matter."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from zo_fed.engine.general.factored import margins_of
@@ -48,8 +49,13 @@ class Padded:
         self._kind, self._count = layout.kind, len(examples)
         self.encoded: Any = None  # the encoder's output, if every pass may use the same
         if layout.kind == "encoder-decoder":
-            prompts = {prompt: n for n, prompt in enumerate({e.prompt: 0 for e in examples})}
-            self._prompts = layout.padded(prompts)
+            distinct = sorted({example.prompt for example in examples}, key=lambda p: (-len(p), p))
+            prompts = {prompt: number for number, prompt in enumerate(distinct)}
+            self._prompts, lengths = layout.padded(distinct), list(map(len, distinct))
+            # The encoder runs them in groups of like length, and the decoder all at once.
+            self._groups = [
+                (slice(g[0], g[-1] + 1), lengths[g[0]]) for g in groups_of(lengths, math.inf)
+            ]
             self._prompt_of = tensor([prompts[example.prompt] for example in examples])
             examples = [
                 Example(layout.decoder_start + e.tokens[len(e.prompt) :], e.targets)
@@ -85,9 +91,13 @@ class Padded:
         return margins_of(self.logits(model), self._targets)
 
     def encode(self, model: Any) -> Any:
-        tokens, mask = self._prompts
-        output = model.get_encoder()(input_ids=tokens, attention_mask=mask)
-        output.last_hidden_state = output.last_hidden_state[self._prompt_of]
+        (tokens, mask), states = self._prompts, []
+        for rows, width in self._groups:
+            output = model.get_encoder()(
+                input_ids=tokens[rows, :width], attention_mask=mask[rows, :width]
+            )
+            states.append(pad(output.last_hidden_state, (0, 0, 0, tokens.shape[1] - width)))
+        output.last_hidden_state = torch.cat(states)[self._prompt_of]
         return output
 
     def logits(self, model: Any, narrow: bool = True) -> Tensor:
@@ -120,13 +130,20 @@ class Padded:
         return logits if self._pooling is None else logits @ self._pooling.T
 
 
-def groups_of(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
-    """The examples' numbers, longest first. A group ends once its padding would cost a pass."""
+def groups_of(lengths: Sequence[int], most_tokens: float, cost: int = 1) -> list[list[int]]:
+    """The examples' numbers, longest first. A group ends once its padding would cost a pass.
+
+    Where a padded token costs less than a real one, a pass has that much more `cost`.
+    """
     groups: list[list[int]] = []
     width = padding = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         padding += width - lengths[index]
-        if not groups or padding > _TOKENS_A_PASS or (len(groups[-1]) + 1) * width > most_tokens:
+        if (
+            not groups
+            or padding > cost * _TOKENS_A_PASS
+            or (len(groups[-1]) + 1) * width > most_tokens
+        ):
             groups.append([])
             width, padding = lengths[index], 0
         groups[-1].append(index)
