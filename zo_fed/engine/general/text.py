@@ -101,7 +101,7 @@ class GeneralEngine:
         reads = sum(len(example.targets) for example in batch.examples)
         per_token = self._per_token + self._per_pair * max(lengths)
         per_token += self._per_read * reads // sum(lengths)
-        # A prompt's padding reaches only the decoder's keys and values, about an eighth of its work.
+        # A prompt's padding reaches only the decoder's keys and values, an eighth of the work.
         chooses = self._layout.kind == "encoder-decoder" and batch.answers
         return groups_of(lengths, self._hardware.budget // per_token, 16 if chooses else 1)
 
