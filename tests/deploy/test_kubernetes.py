@@ -66,7 +66,7 @@ def as_process(objects, job, index, secret, root):
 
 
 @pytest.mark.needs("kubectl")
-@pytest.mark.parametrize("overlay", ["cpu", "simulation"])
+@pytest.mark.parametrize("overlay", ["cpu", pytest.param("simulation", marks=pytest.mark.deploy)])
 def test_the_jobs_complete_a_run_through_a_killed_master(overlay, spawn, tiny, tmp_path):
     own = shutil.copytree(MANIFESTS, tmp_path / "manifests")
     with (options := own / "settings/options.env").open("r+") as file:

@@ -25,6 +25,7 @@ def test_the_jobs_differ_only_in_their_parameters(name):
     assert (spec.dataset, spec.model_dtype) == (name, "float16")
 
 
+@pytest.mark.deploy
 def test_a_jobs_commands_complete_a_run(spawn, flags, simulated, tmp_path):
     parameters = {"folder": str(tmp_path / "storage/run"), "options": " ".join(flags)}
     parameters["state"] = str(tmp_path / "storage/state")
