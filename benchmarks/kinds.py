@@ -99,7 +99,7 @@ def backpropagation(task: str, data: Path) -> dict:
         learner.stock_loss(learner.model, shares.batch(step, 0, 0)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return learner.score(validation_batches(spec, shares.data(data).validation))[1]
+    return learner.score(validation_batches(spec, shares.data(data).validation)).metrics
 
 
 def shots(root: Path, folders) -> None:

@@ -70,7 +70,7 @@ def kill_within_line(folder):
             file.write('{"event": "round", "rou')
         kill(folder)
 
-    folder._views.add = half
+    folder.views.add = half
 
 
 class Roles(roles.Roles):

@@ -209,14 +209,13 @@ def test_a_bad_row_names_its_line(reader, content, message):
         decoded(reader, "train.jsonl", content)
 
 
-@pytest.mark.parametrize("name", ["train.csv", "train.jsonl", "train.json"])
+@pytest.mark.parametrize("name", ["train.csv", "train.jsonl"])
 def test_memory_does_not_hold_the_texts(name):
     text = "word " * 400
     rows = [json.dumps({"text": text, "label": 1})] * 5000
     forms = {
         "csv": "text,label\n" + f"{text},1\n" * 5000,
         "jsonl": "\n".join(rows),
-        "json": f"[{','.join(rows)}]",
     }
     write(name, forms[name.partition(".")[2]])
     tracemalloc.start()

@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 # The Python interface, by the module that holds each name. It is imported on first use, because
 # the master must start without torch.
 _INTERFACE = {
-    "api": ("simulate", "train", "load_model", "Run"),
+    "api": ("simulate", "predict", "train", "load_model", "Run"),
     "registry": (
         "register_method",
         "register_reward",
@@ -22,6 +22,10 @@ _INTERFACE = {
     "errors": ("RunError", "InputError"),
 }
 __all__ = [name for names in _INTERFACE.values() for name in names]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -93,7 +93,8 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="zo-fed",
         description="Zeroth-order federated fine-tuning.",
-        epilog="Without a command, ZO_FED_ROLE in the environment names it.",
+        epilog="`zo-fed COMMAND --help` lists a command's options. If you give no command, "
+        "the variable ZO_FED_ROLE names it.",
     )
     parser.add_argument("--version", action="version", version=f"zo-fed {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -101,11 +102,17 @@ def _parser(chosen: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name, help=command.help, description=command.help, allow_abbrev=False
         )
+        if command.options is None:  # argparse would list over a hundred flags here
+            positional = (own.upper() for own in command.arguments if not own.startswith("-"))
+            sub.usage = " ".join(["%(prog)s", *positional, "[options]"])
         for argument, settings in command.arguments.items():
             sub.add_argument(argument, **settings)
         if "--config" in command.arguments:
             sub.set_defaults(config=_default_config(name))
-            sub.epilog = "A flag beats ZO_FED_<OPTION> in the environment, which beats the file."
+            sub.epilog = (
+                "Each option is also a variable, such as ZO_FED_NUM_PERT. A flag overrides "
+                "a variable, and a variable overrides the --config file."
+            )
         if name == chosen:
-            add_flags(sub, command.options)
+            add_flags(sub, command.options, command.common)
     return parser

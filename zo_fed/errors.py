@@ -1,7 +1,9 @@
 """Failures that a user can act on. The command line prints them without a traceback."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class RunError(Exception):
@@ -33,6 +35,16 @@ class StorageError(RunError):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import a library that only one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{purpose} needs the package {error.name}; run: pip install 'zo-fed[{extra}]'"
+        ) from None
 
 
 def printable(text: str) -> str:

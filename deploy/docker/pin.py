@@ -13,6 +13,8 @@ MASTER = [
     *("cryptography", "filelock", "grpcio", "grpcio-health-checking", "numpy", "protobuf"),
     *("pydantic", "pyyaml", "rich", "tensorboard"),
 ]
+# With the extras excel, plots and privacy.
+FULL = ["zo-fed", "openpyxl", "matplotlib", "dp-accounting"]
 
 
 def closure(names: list[str]) -> set[str]:
@@ -35,4 +37,4 @@ def write(file: str, names: set[str]) -> None:
 
 if __name__ == "__main__":
     write("master.txt", closure(MASTER))
-    write("full.txt", closure(["zo-fed"]) - closure(MASTER) - {"zo-fed"})
+    write("full.txt", closure(FULL) - closure(MASTER) - {"zo-fed"})

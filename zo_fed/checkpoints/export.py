@@ -1,6 +1,7 @@
 """`zo-fed export` and `load_model`: a round's model, for use outside."""
 
 import glob
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,13 @@ from zo_fed.engine.quantized import FORMATS
 from zo_fed.errors import InputError, RunError, first_line
 from zo_fed.participant.replica import Replica
 from zo_fed.report.waits import waiting
+
+# In an export: the options by which `zo-fed predict` asks the model as its run did.
+TASK_FILE = "zo_fed_task.json"
+TASK_OPTIONS = (
+    *("dataset", "prompt", "answers", "labels", "answer_scoring", "model_kind"),
+    *("max_length", "max_new_tokens", "template_date", "demonstrations", "prefix_tokens"),
+)
 
 
 def finished_replica(run: Path, round: Round, given: Given, local: Local, *, runs: bool) -> Replica:
@@ -54,6 +62,9 @@ def export_checkpoint(
         try:
             with waiting(f"Writing {out}"):
                 replica.learner.save(folder, dtype, merge)
+                if replica.learner.tokenizer:
+                    task = replica.spec.model_dump(include={*TASK_OPTIONS})
+                    (folder / TASK_FILE).write_text(json.dumps(task, indent=2) + "\n")
         except InputError:
             raise
         except Exception as error:  # on a full disk, each library raises a type of its own

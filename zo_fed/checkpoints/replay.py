@@ -19,11 +19,12 @@ from zo_fed.report.waits import downloading, waiting
 from zo_fed.store.folder import recorded_data_dir
 from zo_fed.store.ledger import Ledger
 from zo_fed.store.pins import TRAINING_DATA, difference
-from zo_fed.tasks.options import TaskOptions
+from zo_fed.tasks.data import Data
+from zo_fed.tasks.options import DataOptions, TaskOptions
 from zo_fed.tasks.shares import Shares
 from zo_fed.zo import sketches
 
-Round = int | Literal["best"] | None  # None is the last
+Round = int | Literal["best"] | None  # None is the last, or with --patience the best
 
 # Rounding takes two replays far less apart than this share of what the run has changed.
 _OF_THE_CHANGE = 0.01
@@ -36,6 +37,9 @@ def replay(run: Path, round: Round, changes: Values, local: Local, *, runs: bool
     """
     with Ledger(run) as ledger:
         through, stored = _find(ledger, round), ledger.spec()
+        # A base model that the run folder holds has moved with it.
+        if (name := Path(stored["large_model"]).name).startswith("base-") and (run / name).is_dir():
+            stored["large_model"] = str(run / name)
         spec = ReplaySpec.of(_changed(stored, changes))
         task = stored_task(run, spec.dataset)
         with waiting("Loading the model", downloading):
@@ -49,6 +53,14 @@ def replay(run: Path, round: Round, changes: Values, local: Local, *, runs: bool
             if through:
                 _advance(replica, ledger, through)
     return replica
+
+
+def data_of(run: Path, replica: Replica, data_dir: Path | None) -> Data:
+    """With the options that divided the run's data, since those decide which rows were held out."""
+    with Ledger(run) as ledger:
+        spec = DataOptions.model_construct(**ledger.spec() | replica.spec.model_dump())
+    folder = data_dir or recorded_data_dir(run, spec.dataset)
+    return Data(spec, folder, replica.learner.tokenizer, replica.learner.kind)
 
 
 def check_unchanged(run: Path, given: Given, changeable: tuple[str, ...]) -> None:
@@ -113,6 +125,7 @@ def _changed(stored: Values, changes: Values) -> Values:
             "labels",
             "answer_scoring",
             "label_column",
+            "column_names",
             "max_length",
             "objective",
         )
@@ -122,7 +135,8 @@ def _changed(stored: Values, changes: Values) -> Values:
 
 
 def _find(ledger: Ledger, round: Round) -> int:
-    if round == "best":
+    stops_early = ledger.spec().get("patience") and ledger.best_round() is not None
+    if round == "best" or (round is None and stops_early):
         if (best := ledger.best_round()) is None:
             raise InputError("--round=best needs evaluations, and this run has none")
         return best

@@ -12,6 +12,9 @@ from zo_fed.config.section import Section, flag
 from zo_fed.config.spec import SHARED_SECTIONS
 from zo_fed.methods.table import METHODS
 
+# More choices than this are listed after an option's meaning, and not beside its flag.
+_MOST_INLINE = 4
+
 
 def sections() -> dict[str, dict[str, FieldInfo]]:
     """By heading. An option stands under the first that has it."""
@@ -19,7 +22,7 @@ def sections() -> dict[str, dict[str, FieldInfo]]:
     for name, method in METHODS.items():
         bases = (base for base in method.Options.__mro__[::-1] if issubclass(base, Section))
         headed += [(base.__doc__ or f"With --method={name}", base) for base in bases]
-    headed += [(f"{s.__doc__}, for this process", s) for s in LOCAL_SECTIONS]
+    headed += [(f"{s.__doc__} (each process has its own)", s) for s in LOCAL_SECTIONS]
     groups: dict[str, dict[str, FieldInfo]] = {}
     seen = set()
     for heading, section in headed:
@@ -34,9 +37,15 @@ def all_fields() -> dict[str, FieldInfo]:
     return {name: field for group in sections().values() for name, field in group.items()}
 
 
-def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None) -> None:
-    """With None, all of them."""
-    for heading, fields in sections().items():
+def add_flags(
+    parser: argparse.ArgumentParser, names: Collection[str] | None, common: Collection[str]
+) -> None:
+    """With no `names`, all of them: the `common` ones first, and then the others by topic."""
+    topics, every = sections(), all_fields()
+    if names is None:
+        rest = {h: {n: topics[h][n] for n in topics[h] if n not in common} for h in topics}
+        topics = {"The options that most runs need": {n: every[n] for n in common}} | rest
+    for heading, fields in topics.items():
         group = parser.add_argument_group(heading)
         for name, field in fields.items():
             if names is not None and name not in names:
@@ -53,8 +62,10 @@ def describe(name: str, field: FieldInfo) -> str:
     text = field.description or ""
     if field.default is not None and field.annotation is not bool:
         text += f" Default: {field.default}."
-    own = [f"{m} {METHODS[m].defaults[name]}" for m in METHODS if name in METHODS[m].defaults]
-    return f"{text} By method: {', '.join(own)}." if own else text
+    own = [f"{METHODS[m].defaults[name]} with {m}" for m in METHODS if name in METHODS[m].defaults]
+    text += f" Other defaults: {', '.join(own)}." if own else ""
+    choices = choices_of(name, field)
+    return f"{text} Choices: {', '.join(choices)}." if len(choices) > _MOST_INLINE else text
 
 
 def choices_of(name: str, field: FieldInfo) -> list[str]:
@@ -65,4 +76,6 @@ def choices_of(name: str, field: FieldInfo) -> list[str]:
 
 def metavar(name: str, field: FieldInfo) -> str:
     whole = int in (field.annotation, *get_args(field.annotation))
-    return "|".join(choices_of(name, field)) or ("N" if whole else name.split("_")[-1].upper())
+    if len(choices := choices_of(name, field)) > _MOST_INLINE:
+        return "NAME"
+    return "|".join(choices) or ("N" if whole else name.split("_")[-1].upper())

@@ -1,5 +1,7 @@
 """The options that belong to one process, and not to the run."""
 
+from typing import Literal
+
 from zo_fed.config.section import Folder, Section, option
 from zo_fed.engine.options import HardwareOptions
 from zo_fed.master.options import WaitingOptions
@@ -18,6 +20,9 @@ class FileOptions(Section):
     )
     log_to_tensorboard: bool = option(
         False, "Keep the metrics as an event file too, in the run folder's tensorboard/."
+    )
+    report_to: Literal["mlflow", "wandb"] | None = option(
+        None, "Send the metrics and the options to MLflow or to Weights & Biases as the run goes."
     )
     plugin: str | None = option(
         None, "Comma-separated Python files or modules of your own, to import before anything else."

@@ -20,6 +20,10 @@ from zo_fed.methods.table import DEFAULT_METHOD
 
 # Those that say where a run's model is and how to hold it. No other bears on a replay.
 REPLAY_OPTIONS = ("large_model", "model_dtype", "device", "device_map", "threads", "plugin")
+PREDICT_OPTIONS = (
+    *(*REPLAY_OPTIONS, "data_dir", "column_names", "max_new_tokens"),
+    *("test_batch_size", "memory_budget", "max_memory"),
+)
 # Beyond these, numbers overflow the types that PyTorch and the protocol hold them in.
 _LARGEST = {int: 2**31 - 1, float: 1e30}
 
@@ -105,5 +109,5 @@ def check_paths(given: Given, local: Local) -> None:
     model = given.values.get("large_model", "")
     if (model.startswith((".", "/", "~")) or model.count("/") > 1) and not Path(model).is_dir():
         raise InputError(f"--large-model: {model} is not a folder")
-    if local.data_dir and not local.data_dir.is_dir():
-        raise InputError(f"--data-dir: {local.data_dir} is not a folder")
+    if local.data_dir and not local.data_dir.exists():
+        raise InputError(f"--data-dir: {local.data_dir} is not a folder or a file")

@@ -11,11 +11,16 @@ from zo_fed.config.rules import check_combination, unmet_need
 from zo_fed.config.section import Section, Values, flag
 from zo_fed.errors import InputError
 from zo_fed.master.options import AsyncOptions
-from zo_fed.methods.method import Method
+from zo_fed.methods.method import Method, WeightMethod
 from zo_fed.methods.options import TrainingOptions, rounds_for_budgets
 from zo_fed.methods.table import DEFAULT_METHOD, METHODS, MethodChoice
 from zo_fed.models.options import ModelOptions
-from zo_fed.stages.options import AggregationOptions, CompressionOptions, PrivacyOptions
+from zo_fed.stages.options import (
+    LARGEST_COHORT,
+    AggregationOptions,
+    CompressionOptions,
+    PrivacyOptions,
+)
 from zo_fed.tasks.options import DataOptions, EvaluationOptions, TaskOptions
 from zo_fed.zo.options import NO_LIMIT, RunOptions
 
@@ -107,7 +112,19 @@ class Spec(
             raise InputError(
                 "--dp-epsilon needs --iterations: its noise is set for that many rounds"
             )
+        everyone = spec.eval_on == "clients" or spec.lacks_labels
+        if spec.secure_aggregation and everyone and spec.num_clients > LARGEST_COHORT:
+            raise InputError(
+                f"--secure-aggregation sums over at most {LARGEST_COHORT:,} clients, and "
+                "--eval-on=clients or --answers=auto would ask all of them"
+            )
         return spec
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether --num-clients may rise. Shares, noise and replayed baselines would all change."""
+        sends_weights = issubclass(METHODS[self.method], WeightMethod)
+        return self.data_mode == "own" and not (self.dp_epsilon or sends_weights)
 
     def new_method(self) -> Method:
         return METHODS[self.method](self.method_options, self)
@@ -121,10 +138,12 @@ class Spec(
 
     def conflict_with_participant(self, given: Given) -> str | None:
         """A participant's own privacy budget need only be large enough, which it checks itself."""
-        free = ("dp_epsilon", "dp_delta") if "dp_epsilon" in given.values else ()
-        return given.conflict(
-            self.values(), free=free if self.fingerprint else (*free, "fingerprint")
-        )
+        free: tuple[str, ...] = ("dp_epsilon", "dp_delta") if "dp_epsilon" in given.values else ()
+        if not self.fingerprint:
+            free += ("fingerprint",)
+        if self.may_grow and given.values.get("num_clients", 0) in range(self.num_clients):
+            free += ("num_clients",)
+        return given.conflict(self.values(), free=free)
 
     def check_with(self, local: Local) -> None:
         check_options(self.values() | local.model_dump())

@@ -100,6 +100,18 @@ class Engine:
                 outcomes[:, :, overflowed] = _on_host(alone(overflowed))
             return outcomes
 
+    def answer_logits(self, batch: Batch) -> Array:
+        """At w, of the answers that the batch lists: `[examples, answers]`."""
+
+        @torch.inference_mode()
+        def run(group: slice) -> Tensor:
+            current = self._shared_part(batch.examples[group], batch.answers, None)
+            return current.pack.of_answers(self._logits(current))[0]
+
+        groups, _ = split(self._costs.sizes(batch, False), 1, self._hardware)
+        with explaining_memory(MEMORY_ADVICE):
+            return _on_host(torch.cat(spread(run, groups, self._hardware.workers)))
+
     @torch.inference_mode()
     def _together(self, batch: Batch, probes: Probes | None) -> Tensor:
         """The outcomes, in as few passes as memory allows."""

@@ -5,10 +5,10 @@ Its result is exported into the new run's folder, which then needs the old one n
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 from zo_fed.errors import InputError
+from zo_fed.launch.processes import python_running
 from zo_fed.report.waits import waiting
 from zo_fed.store.folder import SUMMARY, RunFolder
 from zo_fed.store.ledger import FILE_NAME, Ledger
@@ -26,7 +26,7 @@ def export_base(folder: RunFolder) -> None:
         base = folder.path / f"base-{ledger.run:08x}-{ledger.rounds}"
     if not base.exists():
         # In a process of its own, as a master holds no model.
-        command = [sys.executable, "-m", "zo_fed", "export", str(old), str(base), "--merge"]
+        command = [*python_running("zo_fed.cli"), "export", str(old), str(base), "--merge"]
         command += [f"--device={folder.local.device}"]
         command += [f"--plugin={folder.local.plugin}"] if folder.local.plugin else []
         own = {name: value for name, value in os.environ.items() if not name.startswith("ZO_FED_")}
@@ -35,4 +35,4 @@ def export_base(folder: RunFolder) -> None:
         if done.returncode:
             reason = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
             raise InputError(f"--large-model: cannot export the run {old}: {reason}")
-    folder.spec = folder.spec.model_copy(update={"large_model": str(base)})
+    folder.change(large_model=str(base))

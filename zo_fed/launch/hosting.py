@@ -50,6 +50,8 @@ def open_master(
             log.info(
                 "Each example is private to epsilon %g at delta %g", spec.dp_epsilon, spec.dp_delta
             )
+        if spec.secure_aggregation:
+            log.info("Secure aggregation: the master sees only sums over 3 or more clients")
         if way == "simulated" and spec.aggregation_mode == "async":
             log.warning("In the simulation no client is ever late, so rounds are synchronous.")
         try:
@@ -68,7 +70,8 @@ def open_master(
         summary, before = folder.finish(), ledger.score_line(0)
         log.info("%s", closing_words(summary, before, ledger.fact("headline"), folder.path))
         after = summary["final_eval"]
-        if ledger.rounds and before and after and after["loss"] >= before["loss"]:
+        same_rows = before and after and before.get("clients") == after.get("clients")
+        if ledger.rounds and before and same_rows and after["loss"] >= before["loss"]:
             log.warning("%s: %s", folder.path.name, _NO_GAIN)
 
 

@@ -37,7 +37,7 @@ async def serve(given: Given, local: Local, command: Sequence[str], *, launching
         master.folder.publish(nearby)
         async with server.serving(master):
             children = [supervise(master, nearby)] if launching else []
-            await race(master.run(), server.failure(), *children)
+            await race(master.run(), server.watch(), *children)
             if not launching:
                 await master.tell_latecomers()
 

@@ -18,8 +18,10 @@ log = logging.getLogger(__name__)
 def join(given: Given, local: Local, *, evaluator: bool, ids: range | None = None) -> None:
     """`ids` are those of a process that `zo-fed run` started. With several, it may do both jobs."""
     launched = ids is not None
-    if evaluator and given.values.get("eval_iterations") == 0:
-        log.info("With --eval-iterations=0 there is nothing to evaluate.")
+    if evaluator and (
+        given.values.get("eval_iterations") == 0 or given.values.get("eval_on") == "clients"
+    ):
+        log.info("With --eval-iterations=0 or --eval-on=clients, a run needs no evaluator.")
         return
     if local.dp_record and not evaluator and "dp_epsilon" not in given.values:
         raise InputError("--dp-record would have no effect without this client's own --dp-epsilon")

@@ -29,8 +29,8 @@ class _Replicas:
         self._master, self._local, self._spec = master, local, master.folder.spec
         self._logs = master.folder.path / "logs"
         # Of a finished run, one client shows that the model and the data are still the run's.
-        self._clients = self._spec.num_clients if master.has_rounds_left else 1
-        self._wanted = self._clients + bool(self._spec.eval_iterations)
+        self._clients = self._spec.num_clients if master.needs_clients else 1
+        self._wanted = self._clients + self._spec.has_evaluator
         self._devices: list[str] = []
         self._counted = asyncio.Event()
         self._warnings: set[str] = set()
@@ -109,9 +109,9 @@ class _Replicas:
     def _ids(self, number: int) -> range:
         """The step is the number of processes that measure. The evaluator's comes last."""
         count, evaluator = len(self._devices) or self._wanted, self._spec.num_clients
-        if self._spec.eval_iterations and count == 1:
+        if self._spec.has_evaluator and count == 1:
             return range(evaluator + 1)
-        count -= bool(self._spec.eval_iterations)
+        count -= self._spec.has_evaluator
         if number == count:
             return range(evaluator, evaluator + 1, count)
         return range(number, self._clients, count)
@@ -129,13 +129,17 @@ def _tell(child: Process, local: Local, **order: object) -> None:
     child.stdin.write(f"{json.dumps({'local': local.model_dump_json(), **order})}\n".encode())
 
 
-async def _start(logs: Path) -> Process:
-    # The child finds this very package, installed or not, and nothing in the working directory.
+def python_running(module: str) -> list[str]:
+    """It finds this very package, installed or not, and nothing in the working folder."""
     root = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({root!r}); from zo_fed.launch.child import main; main()"
+    code = f"import sys; sys.path.append({root!r}); from {module} import main; main()"
+    return [sys.executable, "-P", "-c", code]
+
+
+async def _start(logs: Path) -> Process:
     with (logs / "stderr.log").open("a") as stderr:
         return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-c", code),
+            *python_running("zo_fed.launch.child"),
             stdin=PIPE,
             stdout=PIPE,
             stderr=stderr,

@@ -5,9 +5,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from zo_fed.errors import InputError
+from zo_fed.errors import InputError, require
 from zo_fed.report import tables
-from zo_fed.report.page import write_report
 from zo_fed.report.records import Record, State, grouped, record_of
 from zo_fed.report.waits import counting
 from zo_fed.store.folder import live_address, recorded_data_dir
@@ -18,6 +17,9 @@ log = logging.getLogger(__name__)
 
 def report(folders: Sequence[Path], out: Path) -> None:
     """Each folder is a run, or holds some."""
+    require("matplotlib", "plots", "A report")
+    from zo_fed.report.page import write_report
+
     found = {run.resolve(): run for folder in folders for run in _runs_in(folder, out)}
     with counting("Reading", list(found.values()), "run") as runs:
         records = [record for run in runs if (record := read_record(run))]
@@ -42,11 +44,15 @@ def read_record(folder: Path) -> Record | None:
         state = "running" if live else "diverged" if ledger.fact("diverged") else state
         data = recorded_data_dir(folder, spec["dataset"])
         options = spec | {"data_dir": data and str(data)}
+        if Path(spec["large_model"]).name.startswith("base-"):  # each run has its own copy
+            options["large_model"] = spec["fingerprint"]
         if spec.get("model_kind") == "causal":  # as in every run of format 1
             options["model_kind"] = "auto"
         try:
             lines = map(json.loads, ledger.lines())
-            return record_of(str(folder), state, options, headline, lines, ledger.test_line())
+            return record_of(
+                str(folder), state, options, headline, lines, ledger.test_line(), ledger.best_line()
+            )
         except (ValueError, TypeError, LookupError, RecursionError):
             raise ledger.damaged("its metrics") from None
 

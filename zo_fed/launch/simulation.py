@@ -14,6 +14,7 @@ from zo_fed.master.master import Master
 from zo_fed.master.peer import Identity
 from zo_fed.participant.session import Participant
 from zo_fed.protocol import Down, Goodbye, Up
+from zo_fed.protocol.signed_keys import OWNER, Credentials
 from zo_fed.store.folder import RunFolder
 
 
@@ -31,10 +32,11 @@ def simulate(
         ExitStack() as stack,
     ):
         prepare(folder := master.folder)
-        ids, scores = range(folder.spec.num_clients + 1), bool(folder.spec.eval_iterations)
+        ids, scores = range(folder.spec.num_clients + 1), folder.spec.has_evaluator
         participant = Participant(
             Given(), folder.local, True, scores, shares_data_dir=True, ids=ids
         )
+        participant.credentials = _own_credentials
         stack.enter_context(closing(participant))
         link = stack.enter_context(closing(_Link(master, ids)))
         while not (participant.goodbye and participant.goodbye.cause == Goodbye.FINISHED):
@@ -46,6 +48,12 @@ def simulate(
                     raise InputError(f"{what}: {received.goodbye.reason}")
                 sent = participant.handle(received)
     return folder.path
+
+
+def _own_credentials() -> Credentials | None:
+    from zo_fed.rpc.credentials import find_credentials
+
+    return find_credentials(Local(), OWNER)
 
 
 class _Link:

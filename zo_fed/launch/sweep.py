@@ -8,7 +8,7 @@ from pathlib import Path
 from zo_fed.config.local import Local
 from zo_fed.config.plugins import load_plugins
 from zo_fed.config.spec import Given
-from zo_fed.errors import Diverged, InputError, RunError, StorageError
+from zo_fed.errors import Diverged, InputError, RunError, StorageError, require
 from zo_fed.launch import hosting
 from zo_fed.launch.report import report
 from zo_fed.launch.simulation import simulate
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def sweep(runs: Mapping[str, tuple[Given, Local]], folder: Path, command: Sequence[str]) -> None:
+    require("matplotlib", "plots", "A sweep's report")
     # Each run's log has it all.
     for talkative in (hosting.__name__, "zo_fed.master", "zo_fed.participant"):
         keep_off_screen(talkative, below=logging.WARNING)

@@ -20,16 +20,20 @@ log = logging.getLogger(__name__)
 
 # An id is given out this often within this many seconds at most. Each join may read the ledger.
 MOST_JOINS, JOIN_SECONDS = 20, 5.0
-_MOST_PINS = 400
+_MOST_PINS, _MOST_KEY_BYTES = 400, 2000
 
 
 class Admission:
-    def __init__(self, folder: RunFolder, roster: Roster, data_stats: ClientDataStats) -> None:
+    def __init__(
+        self, folder: RunFolder, roster: Roster, data_stats: ClientDataStats, *, grows: bool
+    ) -> None:
         self._folder, self._roster, self._data_stats = folder, roster, data_stats
         self._joins: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_JOINS))
         self.admitted: set[int] = set()
         # Set by a launcher whose processes may each serve several ids.
         self.allows_several = False
+        # Whether a client with the next id joins the run, where that can grow.
+        self._grows = grows
 
     def welcome(self, peer: Peer, hello: Hello) -> None:
         spec = self._folder.spec
@@ -40,6 +44,7 @@ class Admission:
         if conflict := spec.conflict_with_participant(given):
             raise Refusal(conflict)
         if not peer.ids:
+            spec = self._with_room_for(peer.identity, hello)
             several = hello.HasField("served")
             ids = (
                 self._served(peer, hello) if several else [self._id_for(spec, peer.identity, hello)]
@@ -57,13 +62,22 @@ class Admission:
         folder, ledger, pins = self._folder, self._folder.ledger, dict(ready.pins)
         scores = peer.ids[-1] == self._roster.evaluator_id
         measures = peer.ids[0] != self._roster.evaluator_id
+        if folder.spec.secure_aggregation:
+            peer.keys = {signed.client_id: signed for signed in ready.keys}
+            if list(peer.keys) != [id for id in peer.ids if id != self._roster.evaluator_id]:
+                raise Refusal("it has not sent a key for secure aggregation")
+            if any(signed.ByteSize() > _MOST_KEY_BYTES for signed in ready.keys):
+                raise Refusal("its certificate is too large to pass on")
+        if folder.spec.lacks_labels:  # so it has loaded nothing, and will be asked to join again
+            peer.stage = Stage.PRESENT
+            return
         if not re.fullmatch(FINGERPRINT, pins.get("weights", "")):
             raise Refusal("its fingerprint is malformed")
         if len(pins.keys() | folder.pins.keys()) > _MOST_PINS:
             raise Refusal("it has too many pins")
         for name, is_its_own in (
             (TRAINING_DATA, measures),
-            (VALIDATION_DATA, scores),
+            (VALIDATION_DATA, scores or folder.spec.eval_on == "clients"),
             (TEST_DATA, scores),
         ):
             if not is_its_own:
@@ -86,11 +100,25 @@ class Admission:
         peer.follow(0 if scores else ledger.rounds)
         peer.stage = Stage.CATCHING_UP if peer.round < peer.goal else Stage.PRESENT
 
+    def _with_room_for(self, identity: Identity, hello: Hello) -> Spec:
+        """The run's spec, with one more client if this is the next."""
+        folder, roster = self._folder, self._roster
+        wanted = hello.pinned_id if hello.HasField("pinned_id") else identity.client
+        is_next = wanted == folder.spec.num_clients and identity.client in (None, wanted)
+        is_client = hello.role == Hello.CLIENT and not identity.evaluator
+        if is_next and is_client and self._grows and folder.spec.may_grow:
+            if evaluator := roster.connected.get(roster.evaluator_id):  # whose id comes last
+                roster.refuse(evaluator, Refusal("the run has a new client", Goodbye.LATER))
+            roster.evaluator_id += 1
+            folder.change(num_clients=roster.evaluator_id)
+            log.info("Client %d is new, so --num-clients is now %d", wanted, roster.evaluator_id)
+        return folder.spec
+
     def _served(self, peer: Peer, hello: Hello) -> list[int]:
         served, spec = hello.served, self._folder.spec
         if not self.allows_several or peer.identity != Identity():
             raise Refusal("it may serve one id only")
-        last = spec.num_clients if spec.eval_iterations else spec.num_clients - 1
+        last = spec.num_clients if spec.has_evaluator else spec.num_clients - 1
         if not (served.step and served.first < served.stop <= last + 1):
             raise Refusal("it asks for ids that the run does not have")
         ids = list(range(served.first, served.stop, served.step))
@@ -104,8 +132,9 @@ class Admission:
         if hello.role == Hello.EVALUATOR:
             if identity.client is not None:
                 raise Refusal(f"its credentials are client {identity.client}'s")
-            if not spec.eval_iterations:
-                raise Refusal("the run has --eval-iterations=0, so it needs no evaluator")
+            if not spec.has_evaluator:
+                cause = "--eval-on=clients" if spec.eval_iterations else "--eval-iterations=0"
+                raise Refusal(f"the run has {cause}, so it needs no evaluator")
             wanted, reason = [clients], "the run already has an evaluator"
         elif identity.evaluator:
             raise Refusal("its credentials are the evaluator's")
@@ -115,7 +144,12 @@ class Admission:
                     f"--client-id={pinned}, but its credentials are for {identity.client}"
                 )
             if pinned >= clients:
-                raise Refusal(f"it is client {pinned}, but the run's are 0 to {clients - 1}")
+                rule = f"a new one must be client {clients}"
+                if not (self._grows and spec.may_grow):
+                    rule = "only a run with --data-mode=own and without --dp-epsilon takes more"
+                raise Refusal(
+                    f"it is client {pinned}, but the run's are 0 to {clients - 1}; {rule}"
+                )
             wanted, reason = [pinned], f"the run already has a client {pinned}"
         else:
             former = [hello.former_id] if wish and hello.former_id < clients else []

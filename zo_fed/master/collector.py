@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from zo_fed.master.drift import DriftCheck
-from zo_fed.master.options import AsyncOptions
 from zo_fed.master.peer import Peer
 from zo_fed.master.roster import Roster
 from zo_fed.master.rounds import Act, Ask, Phase, Policy, Wait
 from zo_fed.protocol import Instruction, Measurement, Reply
 from zo_fed.protocol.replies import is_usable
+from zo_fed.store.folder import RunFolder
 from zo_fed.zo.addresses import shuffle
 from zo_fed.zo.sketches import Sketch
 
@@ -38,25 +38,33 @@ class TooFewAnswers(Exception):
 
 class Collector:
     def __init__(
-        self, options: AsyncOptions, roster: Roster, drift: DriftCheck, on_short: Callable[[], None]
+        self, folder: RunFolder, roster: Roster, drift: DriftCheck, on_short: Callable[[], None]
     ) -> None:
-        self._options, self._roster, self._drift, self._on_short = options, roster, drift, on_short
+        self._folder, self._roster, self._drift, self._on_short = folder, roster, drift, on_short
         self._requests: dict[Peer, tuple[Instruction, asyncio.Future[Reply | None]]] = {}
 
-    async def collect(self, instruction: Instruction, policy: Policy) -> list[Answer]:
-        """The usable answers, in the order of their client ids."""
-        options, roster, round = self._options, self._roster, instruction.base_round + 1
-        if not policy.carries_over:
+    async def collect(
+        self, instruction: Instruction, policy: Callable[[], Policy], ids: list[int] | None = None
+    ) -> list[Answer]:
+        """The usable answers of these clients, or else of the round's, in the order of their ids.
+
+        The policy may change meanwhile, as when a client is shut out.
+        """
+        folder, roster, round = self._folder, self._roster, instruction.base_round + 1
+        if not policy().carries_over:
             self._withdraw()
         phase = Phase(
-            policy,
-            options.sampled(round),
-            lambda: shuffle(options.num_clients, options.seed, "stand-ins", round).tolist(),
+            policy(),
+            ids or folder.spec.sampled(round),
+            lambda: shuffle(folder.spec.num_clients, folder.spec.seed, "stand-ins", round).tolist(),
             open=self._open_ids(),
         )
         answers: dict[int, Answer] = {}
         while True:
             self._take_replies(phase, answers, round)
+            phase.policy = policy()
+            for id in roster.shut_out:
+                phase.lost(id)
             match phase.next(time.monotonic(), len(roster.present), roster.is_idle):
                 case Ask(client_ids):
                     self._ask(client_ids, instruction)
@@ -73,7 +81,7 @@ class Collector:
                     raise TooFewAnswers(len(phase.usable), unusable)
                 case Act.FINISH:
                     break
-        if phase.open and not policy.carries_over:
+        if phase.open and not phase.policy.carries_over:
             names = roster.name(sorted(phase.open))
             log.info("Round %d ended without %s (--round-timeout)", round, names)
             self._withdraw()
@@ -96,7 +104,7 @@ class Collector:
                 continue
             for own in reply.measurements:
                 refused = f"Refused client {own.client_id}'s reply for round {reply.base_round + 1}"
-                if round - 1 - reply.base_round > self._options.max_staleness:
+                if round - 1 - reply.base_round > self._folder.spec.max_staleness:
                     log.info("%s: it is later than --max-staleness", refused)
                     continue
                 seconds = peer.seconds / len(reply.measurements)

@@ -40,8 +40,8 @@ def combine(
         outcome = method.combine(reports, plan_of(group[0].asked), state)
         if reports.bypassed:
             raise InputError(
-                f"--method={spec.method} does not call reports.aggregate(), so robust aggregation, "
-                "an attack or a vote would have no effect"
+                f"--method={spec.method} does not call reports.aggregate(), which secure "
+                "aggregation, robust aggregation, attacks and votes all need"
             )
         if isinstance(outcome, Plan) or entry.rule.name == "total":
             if spec.aggregation_mode == "async":

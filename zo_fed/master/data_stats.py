@@ -16,13 +16,13 @@ from zo_fed.zo.terms import Array
 
 class ClientDataStats:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._spec = folder, folder.spec
+        self._folder = folder
         self._shares: dict[int, dict[str, Any]] = {}
         self._unwritten = False
 
     def add(self, ids: Sequence[int], ready: Ready) -> None:
-        clients = [id for id in ids if id < self._spec.num_clients]
-        required = self._spec.weighting == "examples" and len(ids) == len(clients)
+        clients = [id for id in ids if id < self._folder.spec.num_clients]
+        required = self._weighs and len(ids) == len(clients)
         if not (ready.shares or required):
             return
         if len(ready.shares) != len(clients) or not all(
@@ -37,7 +37,7 @@ class ClientDataStats:
             self._shares[id] = record
 
     def weights(self, ids: Sequence[int]) -> Array:
-        if self._spec.weighting == "equal":
+        if not self._weighs:
             return np.ones(len(ids))
         return np.array([self._shares[id]["examples"] for id in ids], float)
 
@@ -48,6 +48,13 @@ class ClientDataStats:
             rows = ",\n".join(json.dumps(shares[id]) for id in sorted(shares))
             replace(self._folder.path / SPLIT, [f"[\n{rows}\n]\n".encode()])
             self._unwritten = False
+
+    @property
+    def _weighs(self) -> bool:
+        """With secure aggregation, the clients weight their own reports."""
+        return (
+            self._folder.spec.weighting == "examples" and not self._folder.spec.secure_aggregation
+        )
 
     def _written(self) -> dict[int, Any]:
         try:

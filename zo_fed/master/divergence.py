@@ -72,7 +72,12 @@ class DivergenceWatch:
             return self._ledger.best_round() or 0
         # A round's loss is measured before its step, on the weights of the round before.
         limit, rounds = _limit(self._start or 0, _GOOD), range(self._ledger.rounds, 0, -1)
-        return next((r for r in rounds if self._ledger.round_line(r)["loss"] <= limit), 1) - 1
+        return (
+            next(
+                (r for r in rounds if self._ledger.round_line(r).get("loss", math.inf) <= limit), 1
+            )
+            - 1
+        )
 
     def _check(self, loss: float, multiple: float) -> None:
         if not self._private and loss > _limit(self._start or 0, multiple):

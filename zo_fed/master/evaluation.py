@@ -1,17 +1,20 @@
-"""Have the evaluator score each checkpoint, in order, beside the training; then the test."""
+"""Have each checkpoint scored, in order, beside the training; then the test split."""
 
 import asyncio
 import logging
 import math
 
+from zo_fed.errors import InputError
 from zo_fed.master.drift import DriftCheck
 from zo_fed.master.peer import Stage
 from zo_fed.master.roster import Roster
+from zo_fed.master.site_scores import SiteScores
 from zo_fed.protocol import Goodbye, Instruction, Score
-from zo_fed.protocol.replies import Refusal
+from zo_fed.protocol.replies import Refusal, is_finite_score
+from zo_fed.protocol.scores import by_class
 from zo_fed.report.progress import Progress
 from zo_fed.store.folder import RunFolder
-from zo_fed.store.ledger import score_line
+from zo_fed.store.ledger import Line, score_line
 from zo_fed.store.pins import TEST_DATA
 
 log = logging.getLogger(__name__)
@@ -19,8 +22,15 @@ log = logging.getLogger(__name__)
 
 class EvaluationSchedule:
     def __init__(
-        self, folder: RunFolder, roster: Roster, drift: DriftCheck, progress: Progress
+        self,
+        folder: RunFolder,
+        roster: Roster,
+        drift: DriftCheck,
+        progress: Progress,
+        sites: SiteScores | None,
     ) -> None:
+        """Without `sites`, the evaluator scores."""
+        self._sites = sites
         self._folder, self._roster, self._drift, self._progress = folder, roster, drift, progress
         self._ledger = folder.ledger
         # The last checkpoint dealt with. A folder without entries starts afresh.
@@ -28,6 +38,10 @@ class EvaluationSchedule:
         # Of the last round, once it is known. It may not be finite.
         self.final_loss = (self._ledger.score_line(folder.spec.iterations) or {}).get("loss")
         self._news, self._idle = asyncio.Event(), asyncio.Event()
+
+    @property
+    def is_due(self) -> bool:
+        return self._next() <= self._ledger.rounds
 
     @property
     def unfinished(self) -> bool:
@@ -41,7 +55,10 @@ class EvaluationSchedule:
                 await self._news.wait()
                 continue
             round = int(self._next())
-            self._record(round, await self._score(round))
+            if self._sites is None:
+                self._record(round, await self._score(round), {})
+            elif scored := await self._sites.score(round):
+                self._record(round, *scored)
             self._done = round
 
     def announce(self) -> None:
@@ -55,15 +72,14 @@ class EvaluationSchedule:
     @property
     def test_is_due(self) -> bool:
         """After the last evaluation, unless the round that validation picks has been tested."""
-        best, tested = self._ledger.best_round(), self._ledger.fact("test") or {}
-        has_test = TEST_DATA in self._folder.pins
-        return has_test and not self.unfinished and best not in (None, tested.get("round"))
+        ready = TEST_DATA in self._folder.pins and not self.unfinished
+        return ready and self._ledger.best_round() is not None and not self._ledger.test_line()
 
     async def test(self) -> None:
         round = self._ledger.best_round() or 0
         self._progress.waiting(f"Scoring round {round:,}, the best, on the test split")
         score = await self._score(round, Instruction.TEST)
-        if not (score.examples and _is_finite(score)):
+        if not (score.examples and is_finite_score(score)):
             log.warning("The evaluator has no finite score of the test split.")
             return
         self._ledger.set_facts(test=score_line(round, score) | {"event": "test"})
@@ -88,8 +104,11 @@ class EvaluationSchedule:
                 if not peer.drifted:
                     return reply.score
 
-    def _record(self, round: int, score: Score) -> None:
-        finite = _is_finite(score)
+    def _record(self, round: int, score: Score, more: Line) -> None:
+        finite, best_by = is_finite_score(score), self._folder.spec.best_by
+        if best_by not in (None, "loss", *score.metrics):
+            names = ", ".join(["loss", *sorted(score.metrics)])
+            raise InputError(f"--best-by={best_by} is not one of this run's metrics: {names}")
         if round == self._folder.spec.iterations:
             self.final_loss = score.loss if finite else math.nan
         if not finite:
@@ -97,9 +116,5 @@ class EvaluationSchedule:
             return
         line = score_line(round, score)
         line["forward_passes"] = self._folder.totals(round)["forward_passes"]
-        self._folder.add_score(line, score.headline)
+        self._folder.add_score(line | more, score.headline, by_class(score))
         self._progress.scored(line, score.headline)
-
-
-def _is_finite(score: Score) -> bool:
-    return math.isfinite(score.loss + sum(score.metrics.values()))

@@ -36,7 +36,9 @@ class Inbox:
                 case "ready" if stage == Stage.LOADING:
                     self.admission.admit(peer, message.ready)
                 case "reply" if peer.unanswered:
-                    check_reply(self.method, peer.unanswered, message.reply)
+                    check_reply(
+                        self.method, peer.unanswered, message.reply, withheld=bool(peer.keys)
+                    )
                     peer.confirm(message.reply)
                 case kind:
                     raise Refusal(f"it sent a {kind or 'message'} out of turn")

@@ -35,7 +35,8 @@ class Meter:
         line = {
             "event": "round",
             "round": number,
-            "loss": fmean(answer.measurement.loss for answer in answers),
+            # A round that secure aggregation had to give up has no answers.
+            **({"loss": fmean(a.measurement.loss for a in answers)} if answers else {}),
             "seconds": round(now - self._start, 6),
             "clients": [answer.measurement.client_id for answer in answers],
             "client_seconds": [float(f"{answer.seconds:.3g}") for answer in answers],

@@ -26,9 +26,12 @@ class AsyncOptions(RunOptions):
         16, "Rounds by which an async reply may be late.", needs=[_ASYNC], ge=0
     )
 
-    clashes: ClassVar[Sequence[Clash]] = tuple(
-        (_ASYNC, other, "late replies share no directions to compare")
-        for other in ("--aggregation", "--compression=sign", "--byz-type")
+    clashes: ClassVar[Sequence[Clash]] = (
+        *(
+            (_ASYNC, other, "late replies share no directions to compare")
+            for other in ("--aggregation", "--compression=sign", "--byz-type")
+        ),
+        (_ASYNC, "--eval-on=clients", "all clients would have to stop at one round to score it"),
     )
 
     @classmethod

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from zo_fed.protocol import Down, Instruction, Reply
+from zo_fed.protocol import Down, Instruction, Reply, SignedKey
 from zo_fed.store.ledger import Ledger
 
 _ONLY_ENTRIES = (Instruction.FOLLOW, Instruction.CATCH_UP)
@@ -27,6 +27,7 @@ class Identity:
 
     client: int | None = None
     evaluator: bool = False
+    name: str = field(default="", compare=False)  # in its certificate
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ class Peer:
         self.drifted = False
         # It is sent the entries up to this one even while there is no request for it.
         self.goal = 0
+        # For secure aggregation, by client id: its own, and those that it has been sent.
+        self.keys: dict[int, SignedKey] = {}
+        self.known_keys: dict[int, SignedKey] = {}
         self.request: Request | None = None
         self.seconds = 0.0  # that its last request took
         self.unanswered: Instruction | None = None
@@ -87,7 +91,8 @@ class Peer:
         """Take the reply to the unanswered instruction."""
         assert self.unanswered is not None
         kind, self.unanswered = self.unanswered.kind, None
-        self.round, self.sketch = reply.base_round, list(reply.sketch)
+        if kind != Instruction.MASK:
+            self.round, self.sketch = reply.base_round, list(reply.sketch)
         if kind != Instruction.CATCH_UP:
             self.stage = Stage.PRESENT
         if kind not in _ONLY_ENTRIES:

@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from zo_fed.master.peer import Identity, Peer, Stage, Traffic
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 # A new entry goes at once to this many idle clients at least, and to this many a second at most.
 # Those of a large federation get theirs in batches, the furthest behind first.
 _FOLLOWERS_A_ROUND, _FOLLOWERS_A_SECOND = 8, 200
+REVOKED = "its certificate is revoked"
 
 
 class Roster:
@@ -31,6 +32,9 @@ class Roster:
         self.connected: dict[int, Peer] = {}
         # The clients whose replicas have caught up.
         self.present: set[int] = set()
+        # The names of the certificates that are revoked, and the ids of those that are clients'.
+        self.revoked: set[str] = set()
+        self.shut_out: set[int] = set()
         # The run's last words, once it is over, and how many streams have been given them.
         self.farewell: Down | None = None
         self.dismissed = 0
@@ -63,6 +67,22 @@ class Roster:
             if peer.ids and not self.farewell:
                 log.info("Lost %s", self.name(peer.ids))
             self._remove(peer)
+
+    def revoke(self, identities: Sequence[Identity]) -> None:
+        self.revoked = {identity.name for identity in identities}
+        self.shut_out = {each.client for each in identities if each.client is not None}
+        for peer in [peer for peer in self.peers if peer.identity.name in self.revoked]:
+            self.refuse(peer, Refusal(REVOKED))
+        self.notify()
+
+    @property
+    def members(self) -> int:
+        """The number of clients that may take part."""
+        return self.evaluator_id - sum(id < self.evaluator_id for id in self.shut_out)
+
+    def missing(self) -> Iterator[int]:
+        ids = range(self.evaluator_id)
+        return (id for id in ids if id not in self.present and id not in self.shut_out)
 
     def dismiss(self, goodbye: Goodbye) -> None:
         self.farewell = Down(goodbye=goodbye)

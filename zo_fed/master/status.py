@@ -13,9 +13,11 @@ def live_status(master: Master) -> RunStatus:
     status = stored_status(master.folder.ledger)
     spec = master.folder.spec
     status.iterations, status.clients = master.budgets.last_round, spec.num_clients
-    status.evaluated, status.waiting = bool(spec.eval_iterations), master.progress.awaited
+    status.evaluated, status.waiting = spec.has_evaluator, master.progress.awaited
     for id, peer in sorted(master.roster.connected.items()):
         status.participants.add(client_id=id, state=_state(peer, status.round), round=peer.round)
+    for id in sorted(id for id in master.roster.shut_out if id < spec.num_clients):
+        status.participants.add(client_id=id, state="shut out", round=status.round)
     return status
 
 
@@ -27,7 +29,7 @@ def stored_status(ledger: Ledger) -> RunStatus:
     seconds = (last["train_seconds"] - first.get("train_seconds", 0)) / (rounds - before)
     iterations = ledger.spec()["iterations"]
     return RunStatus(
-        round=rounds, iterations=iterations, seconds_a_round=seconds, loss=last["loss"]
+        round=rounds, iterations=iterations, seconds_a_round=seconds, loss=last.get("loss", 0)
     )
 
 

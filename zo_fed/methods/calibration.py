@@ -35,7 +35,8 @@ class Calibration(NamedTuple):
 
 
 def measure(client: Client, run: RunOptions) -> list[Array]:
-    address = f"calibration/{client.id}"
+    # A second attempt has other directions, as secure aggregation never sums a report twice.
+    address = f"calibration/{client.id}" + (f"/{client.plan.phase}" if client.plan.phase else "")
     if run.train_batch_size == 1 and run.local_update_steps >= DIRECTIONS:
         # Examples differ in their curvature by orders of magnitude, so each direction gets its own.
         squares = []

@@ -42,6 +42,7 @@ class FedKSeed(Method):
     }
     incompatible = {
         "--aggregation-mode=async": "each entry holds the totals of one round",
+        "--secure-aggregation": "each client has directions of its own, so reports do not add up",
         **dict.fromkeys(
             ("--aggregation", "--byz-type", "--compression=sign"),
             "its clients share no directions to compare",

@@ -31,6 +31,7 @@ class FedAvg(WeightMethod):
     incompatible = {
         "--objective": "it has no gradient",
         "--device-map": "it backpropagates on one device",
+        "--secure-aggregation": "it runs only in the simulation, where nothing is sent",
         **dict.fromkeys(
             ("--aggregation", "--byz-type", "--compression", "--aggregation-mode", "--dp-epsilon"),
             "its clients send weights, not scalars",

@@ -32,6 +32,7 @@ class Ferret(Method):
         "--objective": "it has no gradient",
         "--dp-epsilon": "the private step clips slopes, not gradients",
         "--device-map": "it backpropagates on one device",
+        "--secure-aggregation": "each client has directions of its own, so reports do not add up",
         **dict.fromkeys(
             ("--aggregation", "--byz-type", "--compression=sign"),
             "its clients share no directions to compare",

@@ -16,6 +16,7 @@ from zo_fed.engine.overlay import LayerProbes, Probes
 from zo_fed.engine.workers import spread
 from zo_fed.models.options import ModelOptions
 from zo_fed.models.pretrained import Pretrained
+from zo_fed.models.scored import Scored, scored
 from zo_fed.tasks.batches import Pairs
 from zo_fed.tasks.task import ImageTask
 from zo_fed.zo.factors import Factors, joined
@@ -45,9 +46,8 @@ class ImageLearner(Pretrained):
 
     def losses(self, batch: Pairs, probes: Probes) -> Array:
         """Each example's loss at each probe: `[probes, examples]`."""
-        outcomes = self._outcomes(batch, probes)
-        losses: Array = outcomes[0] if self._options.objective == "loss" else 1 - outcomes[1]
-        return losses
+        losses, true, predicted = self._outcomes(batch, probes)
+        return np.asarray(losses if self._options.objective == "loss" else true != predicted, float)
 
     def passes(self, batch: Pairs, probes: Probes) -> float:
         return len(batch) * len(probes.keys)
@@ -67,9 +67,8 @@ class ImageLearner(Pretrained):
             parts = spread(measure, self._groups(batch), self._hardware.workers)
         return self.with_logits_size(joined(parts), probes)
 
-    def score(self, batches: Iterable[Pairs]) -> tuple[Array, dict[str, float]]:
-        losses, hits = np.concatenate([self._outcomes(batch, None) for batch in batches], 2)[:, 0]
-        return losses, {"accuracy": hits.mean()}
+    def score(self, batches: Iterable[Pairs]) -> Scored:
+        return scored(np.concatenate([self._outcomes(batch, None) for batch in batches], 2)[:, 0])
 
     def stock_loss(self, model: nn.Module, batch: Pairs) -> Tensor:
         return _figures(*self._collate(batch), model)[0].mean()
@@ -97,11 +96,9 @@ class ImageLearner(Pretrained):
 
 
 def _figures(pixels: Tensor, labels: Tensor, model: nn.Module) -> Tensor:
-    """Each example's loss, and whether it is classified rightly."""
+    """Each example's loss, its label and its predicted label."""
     logits = model(pixels).logits
-    return torch.stack(
-        [cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels]
-    )
+    return torch.stack([cross_entropy(logits, labels, reduction="none"), labels, logits.argmax(1)])
 
 
 def _margins(pixels: Tensor, labels: Tensor, model: nn.Module) -> Tensor:

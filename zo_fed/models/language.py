@@ -19,6 +19,7 @@ from zo_fed.engine.overlay import LayerProbes, Probes
 from zo_fed.errors import InputError
 from zo_fed.models.options import ModelOptions
 from zo_fed.models.pretrained import Pretrained
+from zo_fed.models.scored import Scored
 from zo_fed.objectives.choice import Choice
 from zo_fed.objectives.likelihood import Likelihood
 from zo_fed.objectives.objective import Objective
@@ -81,7 +82,7 @@ class LanguageLearner(Pretrained):
     def factors(self, batch: Batch, probes: LayerProbes) -> Factors:
         return self.with_logits_size(self._objective.factors(batch, probes), probes)
 
-    def score(self, batches: Iterable[Batch]) -> tuple[Array, dict[str, float]]:
+    def score(self, batches: Iterable[Batch]) -> Scored:
         """Each question's loss at w, and the task's metrics."""
         losses: list[Array] = []
         questions: list[Question] = []
@@ -91,7 +92,15 @@ class LanguageLearner(Pretrained):
             losses.append(own)
             questions += batch.questions
             predictions += predicted
-        return np.concatenate(losses), self._objective.metrics(questions, predictions)
+        classes = None
+        if self.labels and not self._options.reward:
+            classes = np.array([[question.label for question in questions], predictions])
+        metrics = self._objective.metrics(questions, predictions)
+        return Scored(np.concatenate(losses), metrics, classes)
+
+    def probabilities(self, batch: Batch) -> Array:
+        """Of each label, as `[questions, labels]`."""
+        return Choice(self._task, self).probabilities(batch)
 
     def stock_loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """The batch's mean loss through Transformers' own forward, for backpropagation."""
@@ -113,6 +122,10 @@ class LanguageLearner(Pretrained):
     def outcomes(self, batch: Batch, probes: Probes | None) -> Array:
         self._check_tokens(batch)
         return self.engine.outcomes(batch, probes)
+
+    def answer_logits(self, batch: Batch) -> Array:
+        self._check_tokens(batch)
+        return self.engine.answer_logits(batch)
 
     def factors_at(self, batch: Batch, probes: LayerProbes, reads: Sequence[int]) -> Factors:
         self._check_tokens(batch)

@@ -1,6 +1,6 @@
 """A learner is a model with its task. There is one for text, one for images, one for any module."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from zo_fed.models.images import ImageLearner
 from zo_fed.models.language import LanguageLearner
 from zo_fed.models.modules import ModuleLearner
 from zo_fed.models.options import ModelOptions
+from zo_fed.models.scored import Scored
 from zo_fed.tasks.custom import task_of
 from zo_fed.tasks.options import Kind
 from zo_fed.tasks.task import ImageTask, ModuleTask
@@ -29,6 +30,7 @@ class Learner(Protocol):
     weights: Weights
     headline: str
     kind: Kind
+    labels: Sequence[str]  # the classes' names, where they have any
 
     @property
     def model(self) -> nn.Module: ...
@@ -39,7 +41,7 @@ class Learner(Protocol):
     def losses(self, batch: Any, probes: Probes) -> Array: ...
     def passes(self, batch: Any, probes: Probes) -> float: ...
     def factors(self, batch: Any, probes: LayerProbes) -> Factors: ...
-    def score(self, batches: Iterable[Any]) -> tuple[Array, dict[str, float]]: ...
+    def score(self, batches: Iterable[Any]) -> Scored: ...
     def stock_loss(self, model: nn.Module, batch: Any) -> Tensor: ...
     def become_adapter(self) -> None: ...
     def finished(self, dtype: torch.dtype, merge: bool) -> Any: ...

@@ -4,7 +4,7 @@ It always runs in evaluation mode, on copies of its buffers: dropout is off and 
 statistics stay as they are, so a replica depends on the ledger alone.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -29,6 +29,7 @@ from zo_fed.errors import InputError
 from zo_fed.models import trainable
 from zo_fed.models.options import ModelOptions
 from zo_fed.models.pins import pins
+from zo_fed.models.scored import Scored, scored
 from zo_fed.tasks.batches import Pairs
 from zo_fed.tasks.options import Kind
 from zo_fed.tasks.task import ModuleTask
@@ -47,7 +48,8 @@ class ModuleLearner:
     run, each example is a batch."""
 
     tokenizer, headline = None, "accuracy"
-    kind: Kind = "image"
+    kind: Kind = "classifier"  # which matters only to text
+    labels: Sequence[str] = ()
 
     def __init__(
         self, task: ModuleTask, options: ModelOptions, hardware: Hardware, private: bool
@@ -108,22 +110,21 @@ class ModuleLearner:
         layers = [replace(layer, slopes=layer.slopes / wrongness) for layer in of_losses.layers]
         return replace(of_losses, layers=layers, margins=losses + np.log(-np.expm1(-losses)))
 
-    def score(self, batches: Iterable[Pairs]) -> tuple[Array, dict[str, float]]:
+    def score(self, batches: Iterable[Pairs]) -> Scored:
         """Each example's loss at w, and the accuracy if the model is a classifier."""
 
         def figures(batch: Pairs, model: nn.Module) -> Tensor:
             inputs, targets = self._collate(batch)
             output = self._output(model, inputs)
-            hits = [] if (own := _hits(output, targets)) is None else [own]
-            return torch.stack([self._each_loss(output, targets), *hits])
+            classes = [] if (own := _predicted(output, targets)) is None else [targets, own]
+            return torch.stack([self._each_loss(output, targets), *classes])
 
-        scored = [self._passes.outcomes([partial(figures, batch)], [], None) for batch in batches]
-        losses, *hits = np.concatenate(scored, axis=2)[:, 0]
-        return losses, {"accuracy": hits[0].mean()} if hits else {}
+        each = [self._passes.outcomes([partial(figures, batch)], [], None) for batch in batches]
+        return scored(np.concatenate(each, axis=2)[:, 0])
 
     def stock_loss(self, model: nn.Module, batch: Pairs) -> Tensor:
         inputs, targets = self._collate(batch)
-        return self._task.loss(self._output(model, inputs), targets).mean()
+        return self._loss(self._output(model, inputs), targets).mean()
 
     def become_adapter(self) -> None:
         raise InputError(f"--adapter is for language models, and {self._options.dataset} has none")
@@ -155,34 +156,40 @@ class ModuleLearner:
         output = self._output(model, inputs)
         if self._options.objective == "loss":
             return self._each_loss(output, targets)[None]
-        if (hits := _hits(output, targets)) is None:
+        if (predicted := _predicted(output, targets)) is None:
             raise InputError("--objective=metric needs a model that gives a score for each class")
-        return 1 - hits[None]
+        return predicted.ne(targets).float()[None]
 
     def _each_loss(self, output: Any, targets: Any) -> Tensor:
         """`[examples]`. A loss that gives their mean is asked about each alone."""
-        losses = self._task.loss(output, targets)
+        losses = self._loss(output, targets)
         if losses.dim():
             return losses.reshape(len(losses), -1).mean(1)
         count = len(next(leaf for leaf in tree_leaves(targets) if isinstance(leaf, Tensor)))
         picks = (itemgetter(slice(at, at + 1)) for at in range(count))
         alone = (tree_map_only(Tensor, pick, (output, targets)) for pick in picks)
-        return torch.stack([self._task.loss(*pair) for pair in alone])
+        return torch.stack([self._loss(*pair) for pair in alone])
+
+    def _loss(self, output: Any, targets: Any) -> Tensor:
+        """A Transformers model gives an object with logits. A loss may take either of the two."""
+        try:
+            return self._task.loss(output, targets)
+        except (TypeError, AttributeError, KeyError):
+            if not hasattr(output, "logits"):
+                raise
+        return self._task.loss(output.logits, targets)
 
 
 def _size(collated: Any) -> int:
     return _ACTIVATIONS * sum(x.nbytes for x in tree_leaves(collated) if isinstance(x, Tensor))
 
 
-def _hits(output: Any, targets: Any) -> Tensor | None:
-    both = isinstance(output, Tensor) and isinstance(targets, Tensor)
-    if (
-        both
-        and output.dim() == 2
-        and output.shape[1] > 1
-        and targets.dim() == 1
-        and not targets.is_floating_point()
-    ):
-        hits: Tensor = (output.argmax(1) == targets).float()
-        return hits
+def _predicted(output: Any, targets: Any) -> Tensor | None:
+    """The likeliest classes, if this is a classifier's output."""
+    logits = getattr(output, "logits", output)
+    if not (isinstance(logits, Tensor) and isinstance(targets, Tensor)):
+        return None
+    has_classes = logits.dim() == 2 and logits.shape[1] > 1
+    if has_classes and targets.dim() == 1 and not targets.is_floating_point():
+        return logits.argmax(1)
     return None

@@ -30,6 +30,7 @@ _LOGITS_SIZE = 16.0
 class Pretrained:
     def __init__(self, options: ModelOptions, hardware: Hardware, labels: Sequence[str]) -> None:
         self._options, self._head = options, Head(options.model_kind, labels, options.seed)
+        self.labels = labels
         self.model: Any = load_model(options.large_model, hardware, self._head)
         self.kind = kind_of(self.model.config, options.model_kind)
         self.preprocessor: Any

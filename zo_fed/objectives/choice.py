@@ -34,6 +34,14 @@ class Choice(Likelihood):
         [losses], [labels] = self._choose(batch, None)
         return losses, labels
 
+    def probabilities(self, batch: Batch) -> Array:
+        """`[questions, answers]`"""
+        if batch.answers:
+            scores = torch.from_numpy(self._model.answer_logits(batch))
+        else:
+            scores = _likelihoods(batch, torch.from_numpy(self._model.outcomes(batch, None)[0, 0]))
+        return scores.softmax(-1).numpy()
+
     def differentiable(self, batch: Batch, losses: Tensor) -> Tensor:
         return (losses if batch.answers else _among_answers(batch, losses)[0]).mean()
 
@@ -44,10 +52,15 @@ class Choice(Likelihood):
         return losses, labels.astype(np.intp).tolist()
 
 
+def _likelihoods(batch: Batch, losses: Tensor) -> Tensor:
+    """From mean losses `[..., questions * answers]` to `[..., questions, answers]`."""
+    scores = -losses * losses.new_tensor([len(example.targets) for example in batch.examples])
+    return scores.reshape(*losses.shape[:-1], len(batch), -1)
+
+
 def _among_answers(batch: Batch, losses: Tensor) -> tuple[Tensor, Tensor]:
     """From `[..., questions * answers]` to the questions' losses and likeliest labels."""
-    scores = -losses * losses.new_tensor([len(example.targets) for example in batch.examples])
-    scores = scores.unflatten(-1, (len(batch), -1))
+    scores = _likelihoods(batch, losses)
     own = scores[..., range(len(batch)), [question.label for question in batch.questions]]
     return scores.logsumexp(-1) - own, scores.argmax(-1)
 

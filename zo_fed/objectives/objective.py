@@ -20,6 +20,9 @@ class LanguageModel(Protocol):
     def outcomes(self, batch: Batch, probes: Probes | None) -> Array:
         """Each example's mean cross-entropy and likeliest answer: `[2, probes, examples]`."""
 
+    def answer_logits(self, batch: Batch) -> Array:
+        """Of the answers that the batch lists, as `[examples, answers]`."""
+
     def factors_at(self, batch: Batch, probes: LayerProbes, reads: Sequence[int]) -> Factors:
         """What factored probes measure at these of the batch's targets, each by itself."""
 

@@ -17,6 +17,7 @@ from zo_fed.participant.privacy_records import Use, content_key, digest, opening
 from zo_fed.protocol import Measurement
 from zo_fed.stages.options import PrivacyOptions
 from zo_fed.stages.privacy import Mechanism, calibrated, epsilon
+from zo_fed.tasks.folders import own_folder
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Budget:
     ) -> None:
         assert spec.dp_epsilon
         self._spec, self._client_id = spec, client_id
-        moving = dict.fromkeys(("fingerprint", "large_model", "template_date"))
+        moving = dict.fromkeys(("fingerprint", "large_model", "template_date", "patience", "label"))
         own, options = _own(given), sorted((spec.values() | moving).items())
         self._plan = digest(run, client_id, options)
         self._delta = (own if own.dp_epsilon else spec).dp_delta
@@ -85,8 +86,8 @@ class Budget:
     def _open_own_record(self, local: Local, run: str) -> None:
         """Open the record that has this plan, or a new one, and read the others of its data."""
         folder, common = local.data_dir, self._spec.data_mode != "own"
-        if not common and folder and (folder / f"client-{self._client_id}").is_dir():
-            folder /= f"client-{self._client_id}"
+        if not common:
+            folder = own_folder(self._spec.num_clients, folder, self._client_id, serves_all=False)
         content = content_key(folder)
         keys = [digest(folder), content] if content else [digest(folder)]
         split = digest(run, content) if common else None

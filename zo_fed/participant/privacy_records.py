@@ -36,10 +36,11 @@ def digest(*facts: object) -> str:
 
 def content_key(folder: Path | None) -> str | None:
     """Of the training files, or else of all files. Sites may well have equal validation files."""
-    if folder is None or not folder.is_dir():
+    if folder is None or not folder.exists():
         return None
-    named = [path for path in folder.iterdir() if "train" in path.name.lower()]
-    paths = [*named, *(inner for path in named for inner in path.rglob("*"))] or folder.iterdir()
+    every = list(folder.iterdir()) if folder.is_dir() else [folder]
+    named = [path for path in every if "train" in path.name.lower()]
+    paths = [*named, *(inner for path in named for inner in path.rglob("*"))] or every
     digests = []
     for path in filter(Path.is_file, paths):
         with path.open("rb") as file:

@@ -1,5 +1,7 @@
 """A replica with its data, which does as instructions say: it measures, scores, or does both."""
 
+import hashlib
+import json
 import logging
 import zlib
 from collections.abc import Callable, Sequence
@@ -19,7 +21,7 @@ from zo_fed.methods import calibration
 from zo_fed.methods.method import Plan, Report, WeightMethod
 from zo_fed.participant.budget import Budget
 from zo_fed.participant.client import Client, NotFinite, SharedPasses, Workspace
-from zo_fed.participant.evaluator import Evaluator
+from zo_fed.participant.evaluator import Evaluator, score
 from zo_fed.participant.memory import ClientMemory
 from zo_fed.participant.own_pin import OwnPin
 from zo_fed.participant.private_client import PrivateClient
@@ -29,11 +31,16 @@ from zo_fed.participant.weight_averaging import WeightAveraging
 from zo_fed.protocol import Entry, Instruction, Measurement, Ready, Reply
 from zo_fed.protocol.encoding import encode_row, plan_of
 from zo_fed.protocol.replies import SCORING
+from zo_fed.protocol.scores import NOT_MEANS, by_class
+from zo_fed.report.progress import figures_of
 from zo_fed.stages.options import CompressionOptions
+from zo_fed.store.files import append
 from zo_fed.store.folder import SNAPSHOTS
-from zo_fed.store.ledger import Ledger
-from zo_fed.store.pins import SET_ASIDE, TRAINING_DATA
+from zo_fed.store.ledger import Ledger, score_line
+from zo_fed.store.pins import SET_ASIDE, TRAINING_DATA, VALIDATION_DATA
+from zo_fed.tasks.batches import Batch, Pairs
 from zo_fed.tasks.shares import Shares
+from zo_fed.tasks.splits import validation_batches
 from zo_fed.zo.sketches import Sketch
 from zo_fed.zo.terms import Directions, Family
 
@@ -66,6 +73,9 @@ class Worker:
         self._evaluator = Evaluator(replica, shares.data(local.data_dir)) if scores else None
         self._pins |= self._evaluator.pins if self._evaluator else {}
         self.round = self._checksum = 0  # of the last entry taken
+        # Of every entry taken, for secure aggregation.
+        self.history = hashlib.sha256()
+        self._own_validation: dict[int, list[Batch | Pairs]] = {}
         self._memories: dict[int, ClientMemory] = {}
         # Where it serves all, the ids alone tell the clients apart, wherever their data are moved.
         self._site = None if serves_all else local.data_dir
@@ -81,7 +91,8 @@ class Worker:
         """Open these clients' data, and give the account of it that the run calls for."""
         workspace, folder = self._workspace, self._local.output_dir
         workspace.spec, workspace.method = spec, spec.new_method()  # its --iterations may be new
-        if folder and self._group.size == 1 and not self.round:
+        # A replica that is restored would not know its history.
+        if folder and self._group.size == 1 and not (self.round or spec.secure_aggregation):
             file = folder / SNAPSHOTS / f"{self._role}.safetensors"
             self._snapshots = Snapshots(file, self.replica, run)
             if restores and (last := self._snapshots.restore()):
@@ -101,6 +112,8 @@ class Worker:
                 log.info("Client %d trains on all %s of its own examples", id, f"{len(indices):,}")
             if spec.data_mode == "own" or spec.dp_epsilon:
                 self._unkept.append(OwnPin(folder, (run, id, self._site), split.digest))
+            if spec.eval_on == "clients":
+                self._open_own_validation(id, ready)
             if spec.dp_epsilon:
                 if self._group.leads:
                     self.budgets[id] = Budget(spec, given, self._local, run, id, len(indices))
@@ -113,7 +126,7 @@ class Worker:
                 if split.labels is not None:
                     counts = np.bincount(split.labels[indices], minlength=len(ready.labels))
                     share.of_each_label[:] = counts.tolist()
-            elif spec.weighting == "examples":
+            elif spec.weighting == "examples" and not spec.secure_aggregation:
                 ready.shares.add(examples=len(indices))
         log.info("Ready")
         return ready
@@ -123,6 +136,8 @@ class Worker:
         timed: AbstractContextManager[None] = nullcontext()
         if instruction.entries:
             self._reach(last := instruction.entries[-1])
+            for entry in instruction.entries if self._workspace.spec.secure_aggregation else ():
+                self.history.update(entry.SerializeToString())
             while self._unkept and self._group.leads:
                 self._unkept.pop().keep()
             timed = self._snapshots.applying(last) if self._snapshots else timed
@@ -143,6 +158,8 @@ class Worker:
         if instruction.kind in SCORING and self._evaluator:
             log.debug("Scoring round %d", round)
             reply.score.CopyFrom(self._evaluator.score(test=instruction.kind == Instruction.TEST))
+        elif instruction.kind == Instruction.SCORE:
+            reply.measurements.extend(map(self._score_own_rows, instruction.client_ids))
         elif instruction.kind != Instruction.FOLLOW:
             log.debug("Measuring for round %d", round + 1)
             reply.measurements.extend(self._measure(instruction))
@@ -152,10 +169,39 @@ class Worker:
                 self._averaging.keep(also=[ledger.best_round()])
         return reply
 
+    def examples(self, client_id: int) -> int:
+        return len(self._workspace.shares.of(client_id)[1])
+
     def close(self) -> None:
         """Let go of the privacy records."""
         while self.budgets:
             self.budgets.popitem()[1].close()
+
+    def _open_own_validation(self, client_id: int, ready: Ready) -> None:
+        spec, shares = self._workspace.spec, self._workspace.shares
+        split = shares.data(shares.folder_of(client_id)).validation
+        part = (0, 1) if spec.data_mode == "own" else (client_id, spec.num_clients)
+        self._own_validation[client_id] = list(validation_batches(spec, split, *part))
+        if spec.data_mode != "own":
+            ready.pins[VALIDATION_DATA] = split.digest
+
+    def _score_own_rows(self, client_id: int) -> Measurement:
+        """The client keeps the whole score for itself, whatever the master gets of it."""
+        found = score(self.replica, self._own_validation[client_id])
+        line, folder = score_line(self.round, found), self._local.output_dir
+        log.log(
+            logging.INFO if self._site else logging.DEBUG,
+            "Round %d on client %d's own rows: %s",
+            *(self.round, client_id, figures_of(line)),
+        )
+        if folder and self._group.leads:
+            text = json.dumps(line | by_class(found))
+            append(folder / f"logs/client-{client_id}-scores.jsonl", [f"{text}\n".encode()])
+        if self._workspace.spec.secure_aggregation and found.confusion:
+            for name in NOT_MEANS:
+                found.metrics.pop(name, None)
+            found.headline = found.headline if found.headline in found.metrics else "accuracy"
+        return Measurement(client_id=client_id, score=found)
 
     def _reach(self, last: Entry) -> None:
         self.round, self._checksum = last.round, zlib.crc32(last.SerializeToString())
@@ -176,9 +222,9 @@ class Worker:
             if private:
                 raise RunError("the master asked for a calibration, which would not be private")
             measure = partial(calibration.measure, run=workspace.spec)
-            return [_report(Client(workspace, id, Plan(0, 0)), measure) for id in ids]
+            return [_report(Client(workspace, id, Plan(0, 0, asked.phase)), measure) for id in ids]
         if asked.kind == Instruction.CHECK:
-            if private:
+            if private or workspace.spec.secure_aggregation:
                 return [Measurement(client_id=id) for id in ids]
             return [_report(Client(workspace, id, plan), _loss_alone) for id in ids]
         if self._averaging:

@@ -68,7 +68,7 @@ class Welcome(_message.Message):
     def __init__(self, spec: _Optional[str] = ..., client_id: _Optional[int] = ..., run: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("pins", "round", "checksum", "rebuilt", "shares", "labels", "general_engine")
+    __slots__ = ("pins", "round", "checksum", "rebuilt", "shares", "labels", "general_engine", "keys")
     class PinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class Ready(_message.Message):
     SHARES_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     GENERAL_ENGINE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     pins: _containers.ScalarMap[str, str]
     round: int
     checksum: int
@@ -90,7 +91,20 @@ class Ready(_message.Message):
     shares: _containers.RepeatedCompositeFieldContainer[Share]
     labels: _containers.RepeatedScalarFieldContainer[str]
     general_engine: bool
-    def __init__(self, pins: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ..., rebuilt: bool = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., labels: _Optional[_Iterable[str]] = ..., general_engine: bool = ...) -> None: ...
+    keys: _containers.RepeatedCompositeFieldContainer[SignedKey]
+    def __init__(self, pins: _Optional[_Mapping[str, str]] = ..., round: _Optional[int] = ..., checksum: _Optional[int] = ..., rebuilt: bool = ..., shares: _Optional[_Iterable[_Union[Share, _Mapping]]] = ..., labels: _Optional[_Iterable[str]] = ..., general_engine: bool = ..., keys: _Optional[_Iterable[_Union[SignedKey, _Mapping]]] = ...) -> None: ...
+
+class SignedKey(_message.Message):
+    __slots__ = ("client_id", "key", "signature", "certificate")
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    client_id: int
+    key: bytes
+    signature: bytes
+    certificate: bytes
+    def __init__(self, client_id: _Optional[int] = ..., key: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., certificate: _Optional[bytes] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("examples", "of_each_label")
@@ -204,7 +218,7 @@ class Format1Entry(_message.Message):
     def __init__(self, round: _Optional[int] = ..., lr: _Optional[float] = ..., steps: _Optional[_Iterable[_Union[Format1Entry.Step, _Mapping]]] = ...) -> None: ...
 
 class Instruction(_message.Message):
-    __slots__ = ("kind", "base_round", "client_ids", "lr", "phase", "message", "entries")
+    __slots__ = ("kind", "base_round", "client_ids", "lr", "phase", "message", "entries", "cohort")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         MEASURE: _ClassVar[Instruction.Kind]
@@ -214,6 +228,8 @@ class Instruction(_message.Message):
         CATCH_UP: _ClassVar[Instruction.Kind]
         CHECK: _ClassVar[Instruction.Kind]
         TEST: _ClassVar[Instruction.Kind]
+        LABELS: _ClassVar[Instruction.Kind]
+        MASK: _ClassVar[Instruction.Kind]
     MEASURE: Instruction.Kind
     SCORE: Instruction.Kind
     CALIBRATE: Instruction.Kind
@@ -221,6 +237,17 @@ class Instruction(_message.Message):
     CATCH_UP: Instruction.Kind
     CHECK: Instruction.Kind
     TEST: Instruction.Kind
+    LABELS: Instruction.Kind
+    MASK: Instruction.Kind
+    class Cohort(_message.Message):
+        __slots__ = ("client_ids", "keys", "number")
+        CLIENT_IDS_FIELD_NUMBER: _ClassVar[int]
+        KEYS_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        client_ids: _containers.RepeatedScalarFieldContainer[int]
+        keys: _containers.RepeatedCompositeFieldContainer[SignedKey]
+        number: int
+        def __init__(self, client_ids: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[_Union[SignedKey, _Mapping]]] = ..., number: _Optional[int] = ...) -> None: ...
     KIND_FIELD_NUMBER: _ClassVar[int]
     BASE_ROUND_FIELD_NUMBER: _ClassVar[int]
     CLIENT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +255,7 @@ class Instruction(_message.Message):
     PHASE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    COHORT_FIELD_NUMBER: _ClassVar[int]
     kind: Instruction.Kind
     base_round: int
     client_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -235,7 +263,8 @@ class Instruction(_message.Message):
     phase: int
     message: _containers.RepeatedScalarFieldContainer[float]
     entries: _containers.RepeatedCompositeFieldContainer[Entry]
-    def __init__(self, kind: _Optional[_Union[Instruction.Kind, str]] = ..., base_round: _Optional[int] = ..., client_ids: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., phase: _Optional[int] = ..., message: _Optional[_Iterable[float]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ...) -> None: ...
+    cohort: Instruction.Cohort
+    def __init__(self, kind: _Optional[_Union[Instruction.Kind, str]] = ..., base_round: _Optional[int] = ..., client_ids: _Optional[_Iterable[int]] = ..., lr: _Optional[float] = ..., phase: _Optional[int] = ..., message: _Optional[_Iterable[float]] = ..., entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., cohort: _Optional[_Union[Instruction.Cohort, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("base_round", "measurements", "score", "sketch")
@@ -250,15 +279,17 @@ class Reply(_message.Message):
     def __init__(self, base_round: _Optional[int] = ..., measurements: _Optional[_Iterable[_Union[Measurement, _Mapping]]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Measurement(_message.Message):
-    __slots__ = ("rows", "loss", "forward_passes", "client_id", "cut", "weight_bytes", "outcome")
+    __slots__ = ("rows", "loss", "forward_passes", "client_id", "cut", "weight_bytes", "outcome", "score", "labels", "masked")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         MEASURED: _ClassVar[Measurement.Outcome]
         NOT_FINITE: _ClassVar[Measurement.Outcome]
         BUDGET_SPENT: _ClassVar[Measurement.Outcome]
+        OTHER_COHORT: _ClassVar[Measurement.Outcome]
     MEASURED: Measurement.Outcome
     NOT_FINITE: Measurement.Outcome
     BUDGET_SPENT: Measurement.Outcome
+    OTHER_COHORT: Measurement.Outcome
     ROWS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_PASSES_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +297,9 @@ class Measurement(_message.Message):
     CUT_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
     loss: float
     forward_passes: float
@@ -273,10 +307,13 @@ class Measurement(_message.Message):
     cut: int
     weight_bytes: int
     outcome: Measurement.Outcome
-    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ..., client_id: _Optional[int] = ..., cut: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., outcome: _Optional[_Union[Measurement.Outcome, str]] = ...) -> None: ...
+    score: Score
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    masked: bytes
+    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., loss: _Optional[float] = ..., forward_passes: _Optional[float] = ..., client_id: _Optional[int] = ..., cut: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., outcome: _Optional[_Union[Measurement.Outcome, str]] = ..., score: _Optional[_Union[Score, _Mapping]] = ..., labels: _Optional[_Iterable[str]] = ..., masked: _Optional[bytes] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("loss", "metrics", "examples", "cut", "headline")
+    __slots__ = ("loss", "metrics", "examples", "cut", "headline", "confusion", "labels")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -284,17 +321,28 @@ class Score(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class ConfusionEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     LOSS_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
     HEADLINE_FIELD_NUMBER: _ClassVar[int]
+    CONFUSION_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     loss: float
     metrics: _containers.ScalarMap[str, float]
     examples: int
     cut: int
     headline: str
-    def __init__(self, loss: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., examples: _Optional[int] = ..., cut: _Optional[int] = ..., headline: _Optional[str] = ...) -> None: ...
+    confusion: _containers.ScalarMap[int, int]
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, loss: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., examples: _Optional[int] = ..., cut: _Optional[int] = ..., headline: _Optional[str] = ..., confusion: _Optional[_Mapping[int, int]] = ..., labels: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("cause", "reason")

@@ -14,7 +14,13 @@ from zo_fed.protocol.replies import SCORING
 from zo_fed.zo.terms import DEEPEST, MOST_TERMS, Rule
 
 _RULES = get_args(get_type_hints(Rule)["name"])
-_FOR_CLIENTS = (Instruction.MEASURE, Instruction.CALIBRATE, Instruction.CHECK)
+_FOR_CLIENTS = (
+    Instruction.MEASURE,
+    Instruction.CALIBRATE,
+    Instruction.CHECK,
+    Instruction.LABELS,
+    Instruction.MASK,
+)
 
 
 def read_spec(text: str) -> Spec:
@@ -32,15 +38,22 @@ def read_spec(text: str) -> Spec:
 
 def check_instruction(spec: Spec, own: Sequence[int], round: int, asked: Instruction) -> None:
     """For a participant that serves the client ids `own`, and has the entries up to `round`."""
-    ids = asked.client_ids
+    ids, kind = asked.client_ids, asked.kind
+    clients_score = kind == Instruction.SCORE and spec.eval_on == "clients"
+    # Before a run has its labels, the evaluator is asked for its own as a client is.
+    last = spec.num_clients if kind == Instruction.LABELS else spec.num_clients - 1
     faults = {
-        "is of an unknown kind": asked.kind not in Instruction.Kind.values(),
+        "is of an unknown kind": kind not in Instruction.Kind.values(),
+        "is not for this run": (
+            kind == Instruction.MASK and (asked.entries or not spec.secure_aggregation)
+        )
+        or (kind != Instruction.MASK and (kind == Instruction.LABELS) != spec.lacks_labels),
         "skips or repeats an entry": not _leads_to(round, asked.entries, asked.base_round),
         "has a malformed entry": not all(map(is_well_formed, asked.entries)),
         "is for another client": len(set(ids)) < len(ids)
-        or (asked.kind in _FOR_CLIENTS) != bool(ids)
-        or any(id not in own or id >= spec.num_clients for id in ids)
-        or (asked.kind in SCORING and spec.num_clients not in own),
+        or (kind in _FOR_CLIENTS or clients_score) != bool(ids)
+        or any(id not in own or id > last for id in ids)
+        or (kind in SCORING and not clients_score and spec.num_clients not in own),
     }
     for fault, found in faults.items():
         if found:

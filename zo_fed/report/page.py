@@ -36,6 +36,9 @@ def write_report(groups: Sequence[Group], folder: Path) -> Path:
                 for suffix, content in files.items():
                     (folder / f"{plot.name}.{suffix}").write_bytes(content)
                 pictures[plot.title][ACROSS[plot.across]] = b64encode(files["png"]).decode()
+        results = tables.results(groups)
+        (folder / "results.csv").write_text(tables.as_csv(results), "utf-8-sig", "replace", "")
+        (folder / "results.tex").write_text(tables.as_latex(results), "utf-8", "replace")
         page.write_text(_html(groups, pictures), "utf-8", "replace")
     except OSError as error:
         raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None

@@ -10,14 +10,16 @@ from typing import Any, Self
 
 from rich import filesize, progress
 
-from zo_fed.report import footer
+from zo_fed.report import footer, tables
 from zo_fed.report.logs import SECONDS_BETWEEN_LINES
+from zo_fed.report.records import NOT_METRICS
 from zo_fed.report.tables import is_share
 from zo_fed.zo.options import NO_LIMIT
 
 log = logging.getLogger(__name__)
 
-_NOT_METRICS = ("event", "round", "loss", "examples", "cut", "forward_passes")
+# A longer table is left to summary.json and the report.
+_MOST_ROWS = 12
 
 
 def as_text(name: str, value: float) -> str:
@@ -65,7 +67,7 @@ class Progress:
         elapsed = line["train_seconds"] - first["train_seconds"] + first["seconds"]
         left = elapsed / (line["round"] - first["round"] + 1) * (total - line["round"])
         self._loss, self._left = (
-            f"loss {line['loss']:.4f}",
+            f"loss {line['loss']:.4f}" if "loss" in line else self._loss,
             f"{timedelta(seconds=round(left))} left",
         )
         self.awaited = self._said = ""
@@ -76,7 +78,7 @@ class Progress:
         self._show(f"round {line['round']}/{total}  {self._figures()}" if due else None)
 
     def scored(self, line: Mapping[str, Any], headline: str) -> None:
-        texts = {n: f"  {n} {as_text(n, line[n])}" for n in line if n not in _NOT_METRICS}
+        texts = {n: f"  {n} {as_text(n, line[n])}" for n in line if n not in NOT_METRICS}
         self._headline, metrics = texts.get(headline, "").strip(), "".join(texts.values())
         self._show(f"eval of round {line['round']}  loss {line['loss']:.4f}{metrics}")
 
@@ -94,9 +96,20 @@ def name_clients(first: Sequence[int], count: int) -> str:
     return f"client{'s' if count > 1 else ''} {', '.join(map(str, first))}{more}"
 
 
-def _figures_of(line: Mapping[str, Any]) -> str:
-    names = ["loss", *(name for name in line if name not in _NOT_METRICS)]
+def figures_of(line: Mapping[str, Any]) -> str:
+    names = ["loss", *(name for name in line if name not in (*NOT_METRICS, "classes", "confusion"))]
     return ", ".join(f"{name} {as_text(name, line[name])}" for name in names)
+
+
+def _of_best_round(best: Mapping[str, Any], summary: Mapping[str, Any]) -> list[str]:
+    lines = ["Stopped early, as --patience ran out."] if summary.get("stopped_early") else []
+    if best["round"] != summary["rounds"]:
+        lines.append(f"The best round is {best['round']:,}: {figures_of(best)}.")
+    if 0 < len(best.get("sites", ())) <= _MOST_ROWS:
+        lines += ["", tables.as_text(tables.sites(best)), ""]
+    if 2 < len(best.get("classes", ())) <= _MOST_ROWS:
+        lines += ["", tables.as_text(tables.classes(best)), ""]
+    return lines
 
 
 def closing_words(
@@ -109,7 +122,7 @@ def closing_words(
     ]
     after = summary["final_eval"]
     if after and not summary["rounds"]:
-        lines = [f"Scored the untrained model: {_figures_of(after)}."]
+        lines = [f"Scored the untrained model: {figures_of(after)}."]
     elif after and before:
         changes = []
         if headline and headline in after and headline in before:
@@ -117,8 +130,10 @@ def closing_words(
             changes.append(f"{headline} {first} before, {last} after")
         changes.append(f"loss {before['loss']:.4f} before, {after['loss']:.4f} after")
         lines.append("; ".join(changes).capitalize() + ".")
+    if best := summary.get("best_eval"):
+        lines += _of_best_round(best, summary)
     if test := summary.get("test"):
-        lines.append(f"On the test split, at round {test['round']:,}: {_figures_of(test)}.")
+        lines.append(f"On the test split, at round {test['round']:,}: {figures_of(test)}.")
     if any(cut := (summary["cut"], (after or {}).get("cut", 0))):
         lines.append(
             f"Cut the context of {cut[0]:,} examples in training batches and {cut[1]:,} in "

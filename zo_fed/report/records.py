@@ -28,6 +28,24 @@ _ALWAYS_NAMED = (
     "aggregation",
 )
 COSTS = ("round", "seconds", "forward_passes", "bytes")
+# The keys of an evaluation's line beside the task's metrics.
+NOT_METRICS = (
+    "event",
+    "round",
+    "loss",
+    "examples",
+    "cut",
+    "forward_passes",
+    "clients",
+    "sites",
+    "partial",
+)
+
+
+def scalars_of(line: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers of a line of metrics.jsonl, by names such as train/loss and eval/accuracy."""
+    group = "train" if line["event"] == "round" else "eval"
+    return {f"{group}/{name}": v for name, v in line.items() if type(v) in (int, float)}
 
 
 @dataclass
@@ -47,6 +65,8 @@ class Record:
     clients: Mapping[int, Client]
     # The scores on the test split, at the round that validation picked.
     test: Mapping[str, Any] | None = None
+    # The validation scores of that round, with those of each class and site where it has any.
+    best: Mapping[str, Any] | None = None
 
     @property
     def rounds(self) -> int:
@@ -60,6 +80,7 @@ def record_of(
     headline: str | None,
     lines: Iterable[Mapping[str, Any]],
     test: Mapping[str, Any] | None = None,
+    best: Mapping[str, Any] | None = None,
 ) -> Record:
     """From a run's lines of metrics, in the order of their rounds."""
     options, scores, losses = dict(options), [], array("d")
@@ -69,7 +90,7 @@ def record_of(
         if line["event"] == "eval":
             scores.append(line)
             continue
-        losses.append(line["loss"])
+        losses.append(line.get("loss", np.nan))
         spent["round"].append(line["round"])
         # Unlike train_seconds, this leaves out a simulation's pauses for evaluation.
         spent["seconds"].append(spent["seconds"][-1] + line["seconds"])
@@ -88,7 +109,9 @@ def record_of(
     for figure in filter(None, ("loss", headline)):
         if (scores or figure == "loss") and all(figure in score for score in scores):
             validation[figure] = np.array([score[figure] for score in scores])
-    return Record(name, state, options, training, validation, dict(sorted(clients.items())), test)
+    return Record(
+        name, state, options, training, validation, dict(sorted(clients.items())), test, best
+    )
 
 
 @dataclass
@@ -107,7 +130,11 @@ def grouped(records: Sequence[Record]) -> list[Group]:
     groups: dict[str, Group] = {}
     for record in records:
         options = {k: v for k, v in record.options.items() if k not in _BY_RUN and v is not None}
-        if options.keys() & {"time_budget", "pass_budget"}:  # which end each seed at its own round
+        if options.keys() & {
+            "time_budget",
+            "pass_budget",
+            "patience",
+        }:  # which end each seed at its own round
             del options["iterations"]
         groups.setdefault(repr(sorted(options.items())), Group(options)).records.append(record)
     _label(found := list(groups.values()))
@@ -115,7 +142,7 @@ def grouped(records: Sequence[Record]) -> list[Group]:
 
 
 def differing(groups: Sequence[Group]) -> list[str]:
-    names = dict.fromkeys(name for group in groups for name in group.options)
+    names = dict.fromkeys(name for group in groups for name in group.options if name != "label")
     return [name for name in names if len({group.options.get(name) for group in groups}) > 1]
 
 
@@ -132,7 +159,16 @@ def stacked(curves: Sequence[Curve]) -> Curve:
 
 
 def _label(groups: Sequence[Group]) -> None:
-    """By few options: those that only follow from a method, say, tell no further groups apart."""
+    """By --label, and by as few options as tell apart the groups that have the same."""
+    for label in {group.options.get("label") for group in groups}:
+        alike = [group for group in groups if group.options.get("label") == label]
+        _label_by_options(alike if label else groups, only=alike)
+        for group in alike if label else ():
+            group.label = f"{label}, {group.label}" if len(alike) > 1 else str(label)
+
+
+def _label_by_options(groups: Sequence[Group], only: Sequence[Group]) -> None:
+    """Options that only follow from a method, say, tell no further groups apart."""
     differ = differing(groups)
     names = [
         name for name in _ALWAYS_NAMED if len({g.options.get(name) for g in groups} - {None}) > 1
@@ -143,7 +179,7 @@ def _label(groups: Sequence[Group]) -> None:
         rest = [other for other in names if other != name]
         if len({tuple(map(group.options.get, rest)) for group in groups}) == len(groups):
             names = rest
-    for group in groups:
+    for group in only:
         own = [name for name in names if name in group.options] or ["method"]
         group.label = ", ".join(f"{flag(name)[2:]}={shown(group.options[name])}" for name in own)
 

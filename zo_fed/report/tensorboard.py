@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from io import BytesIO
 from typing import Any
 
-_GROUPS = {"round": "train", "eval": "eval"}
+from zo_fed.report.records import scalars_of
 
 
 def records(lines: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:
@@ -17,9 +17,9 @@ def records(lines: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:
 def record(line: Mapping[str, Any]) -> bytes:
     """A line of metrics.jsonl, with a scalar for each of its numbers."""
     scalars = [
-        {"tag": f"{_GROUPS[line['event']]}/{name}", "simple_value": value}
-        for name, value in line.items()
-        if name != "round" and type(value) in (int, float)
+        {"tag": name, "simple_value": value}
+        for name, value in scalars_of(line).items()
+        if not name.endswith("/round")
     ]
     return _event(step=line["round"], summary={"value": scalars})
 

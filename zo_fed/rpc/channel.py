@@ -11,8 +11,9 @@ from zo_fed.errors import InputError, RunError, printable
 from zo_fed.participant.session import Participant
 from zo_fed.protocol import Down, Goodbye, RunStatus, StatusRequest, Up
 from zo_fed.protocol.federation_pb2_grpc import FederationStub
+from zo_fed.protocol.signed_keys import Credentials
 from zo_fed.rpc import settings
-from zo_fed.rpc.credentials import Credentials, find_credentials
+from zo_fed.rpc.credentials import find_credentials
 from zo_fed.rpc.options import ConnectionOptions
 from zo_fed.rpc.provision import EVALUATOR, MASTER
 
@@ -28,6 +29,7 @@ def take_part(participant: Participant) -> None:
     local = participant.local
     name = f"client-{local.client_id}" if participant.measures else EVALUATOR
     credentials, target = find_credentials(local, name), _target(local)
+    participant.credentials = lambda: credentials
     log.info("Connecting to the master at %s", target)
     lost, occupied = time.monotonic(), None
     while True:
@@ -103,6 +105,8 @@ def _explain(error: grpc.RpcError, local: ConnectionOptions) -> str:
         raise RunError(f"{master} speaks another version of the protocol")
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
         raise RunError(f"a message to or from {master} is over the size limit")
+    if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+        raise InputError(f"refused by {master}: {details}")
     if error.code() != grpc.StatusCode.UNAVAILABLE:
         return details
     # Every failure to connect has this one status, so only its text tells a fault of TLS.

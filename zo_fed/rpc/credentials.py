@@ -3,7 +3,6 @@
 import os
 import re
 import ssl
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,17 +11,13 @@ from cryptography import x509
 from zo_fed.config.section import state_folder
 from zo_fed.errors import InputError
 from zo_fed.master.peer import Identity
+from zo_fed.protocol.signed_keys import OWNER, Credentials, name_in
 from zo_fed.rpc.options import ConnectionOptions
-from zo_fed.rpc.provision import AUTHORITY, CERTIFICATE, EVALUATOR, KEY, MASTER, OWNER, provision
+from zo_fed.rpc.provision import AUTHORITY, CERTIFICATE, EVALUATOR, KEY, MASTER, REQUEST, provision
 from zo_fed.rpc.settings import is_loopback
 
-
-@dataclass(frozen=True, repr=False)
-class Credentials:
-    authority: bytes
-    key: bytes
-    certificate: bytes
-    name: str  # in the certificate
+# In the master's folder: the names that it refuses, one a line.
+REVOKED = "revoked.txt"
 
 
 def find_credentials(local: ConnectionOptions, name: str) -> Credentials | None:
@@ -32,7 +27,7 @@ def find_credentials(local: ConnectionOptions, name: str) -> Credentials | None:
             raise InputError("--insecure and --credentials contradict each other")
         return None
     if folder := local.credentials:
-        return _read(folder / name if os.path.isdir(folder / name) else folder)
+        return _read(_own_folder(folder, name))
     if not is_loopback(local.rpc_master_addr):
         raise InputError(
             f"--rpc_master_addr={local.rpc_master_addr} is not a loopback address. Run `zo-fed "
@@ -45,8 +40,32 @@ def find_credentials(local: ConnectionOptions, name: str) -> Credentials | None:
 def identify(name: str) -> Identity | None:
     """What a certificate's name allows, or None if it may not take part."""
     if client := re.fullmatch(r"client-([0-9]{1,9})", name):
-        return Identity(client=int(client[1]))
-    return {OWNER: Identity(), EVALUATOR: Identity(evaluator=True)}.get(name)
+        return Identity(client=int(client[1]), name=f"client-{int(client[1])}")
+    if re.fullmatch(rf"{EVALUATOR}(-[0-9]{{1,9}})?", name):  # a number tells a successor apart
+        return Identity(evaluator=True, name=name)
+    return Identity(name=name) if name == OWNER else None
+
+
+def revoke(folder: Path, name: str) -> Path:
+    """Add a name to the list in the master's credentials. Returns that list's file."""
+    folder = _own_folder(folder, MASTER)
+    if (own := _read(folder).name) != MASTER:
+        raise InputError(f"{folder} is for {own}; name the folder that the master runs with")
+    with (folder / REVOKED).open("a") as file:
+        file.write(f"\n{name}\n")
+    return folder / REVOKED
+
+
+def revoked(folder: Path) -> list[Identity]:
+    file = _own_folder(folder, MASTER) / REVOKED
+    names = file.read_text("utf-8-sig", "replace").lower().split() if file.exists() else []
+    if unknown := [name for name in names if name == OWNER or not identify(name)]:
+        raise InputError(f"{file}: {unknown[0]!a} is not a name such as client-1")
+    return list(filter(None, map(identify, names)))
+
+
+def _own_folder(folder: Path, name: str) -> Path:
+    return folder / name if os.path.isdir(folder / name) else folder
 
 
 def _users_own() -> Path:
@@ -64,6 +83,11 @@ def _users_own() -> Path:
 
 
 def _read(folder: Path) -> Credentials:
+    if os.access(folder / REQUEST, os.F_OK) and not (folder / CERTIFICATE).exists():
+        raise InputError(
+            f"--credentials: {folder} is not signed yet. Send its {REQUEST} to be signed with "
+            f"`zo-fed sign`, and put the {CERTIFICATE} and {AUTHORITY} that come back into it"
+        )
     try:
         authority, key, certificate = (
             (folder / file).read_bytes() for file in (AUTHORITY, KEY, CERTIFICATE)
@@ -72,7 +96,7 @@ def _read(folder: Path) -> Credentials:
         context = ssl.create_default_context(cafile=folder / AUTHORITY)
         context.load_cert_chain(folder / CERTIFICATE, folder / KEY, password="")
         parsed = x509.load_pem_x509_certificate(certificate)
-        [name] = parsed.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+        name = name_in(parsed)
     except (ssl.SSLError, ValueError):
         raise InputError(
             f"--credentials: the files in {folder} are damaged or mismatched"
@@ -84,4 +108,4 @@ def _read(folder: Path) -> Credentials:
         ) from None
     if parsed.not_valid_after_utc < datetime.now(UTC):
         raise InputError(f"--credentials: {folder} has expired; run `zo-fed provision` again")
-    return Credentials(authority, key, certificate, str(name.value))
+    return Credentials(authority, key, certificate, name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zo_fed.errors import RunError
+from zo_fed.errors import InputError, RunError
 from zo_fed.stages.aggregators import AGGREGATORS
 from zo_fed.stages.attacks import ATTACKS
 from zo_fed.stages.compression import vote
@@ -33,6 +33,8 @@ class Reports:
         return self.weights / float(self.weights.sum())
 
     def __iter__(self) -> Iterator[tuple[int, Sequence[Array], float]]:
+        if self.options.secure_aggregation:
+            raise InputError("this method reads single reports, which --secure-aggregation hides")
         return zip(self.client_ids, self.rows, self.shares.tolist(), strict=True)
 
     def aggregate(self) -> list[Array]:
@@ -55,5 +57,7 @@ class Reports:
     @property
     def bypassed(self) -> bool:
         """Whether the run asks for more than a mean, and the method has not called `aggregate`."""
-        asked = self.votes or self.options.byz_type or self.options.aggregation != "mean"
+        options = self.options
+        asked = self.votes or options.byz_type or options.aggregation != "mean"
+        asked = asked or options.secure_aggregation
         return bool(asked) and not self.aggregated

@@ -9,12 +9,16 @@ from zo_fed.stages.aggregators import fewest_reports
 from zo_fed.zo.options import RunOptions
 
 DELTA = 1e-5
+# From a sum of two, either client could work out the other's report.
+SMALLEST_COHORT = 3
+# A message holds the keys of this many.
+LARGEST_COHORT = 1000
 _ROBUST = ("median", "trim", "krum")
 _PRIVATE = ["--dp-epsilon"]
 
 
 class AggregationOptions(RunOptions):
-    """Robust aggregation"""
+    """Secure and robust aggregation"""
 
     aggregation: str = option("mean", "How the master combines the clients' reports.")
     num_byz: int | None = option(
@@ -28,9 +32,22 @@ class AggregationOptions(RunOptions):
         None, "Simulate this attack by the first --num-byz clients."
     )
 
-    clashes: ClassVar[Sequence[Clash]] = tuple(
-        (f"--aggregation={name}", "--weighting", "a faulty client could claim any weight")
-        for name in _ROBUST
+    secure_aggregation: bool = option(
+        False,
+        "Mask the clients' reports, so that the master learns only their sum. A round then needs "
+        "at least 3 clients, and by default samples all of them, up to 100.",
+    )
+
+    clashes: ClassVar[Sequence[Clash]] = (
+        *(
+            (f"--aggregation={name}", "--weighting", "a faulty client could claim any weight")
+            for name in _ROBUST
+        ),
+        *(
+            ("--secure-aggregation", other, "that needs each client's own report")
+            for other in ("--aggregation", "--byz-type", "--compression=sign", "--aggregation-mode")
+        ),
+        ("--secure-aggregation", "--insecure", "clients know one another by their certificates"),
     )
 
     @classmethod
@@ -40,6 +57,14 @@ class AggregationOptions(RunOptions):
         return {}
 
     def check(self) -> None:
+        if (
+            self.secure_aggregation
+            and not SMALLEST_COHORT <= self.num_sample_clients <= LARGEST_COHORT
+        ):
+            raise InputError(
+                f"--secure-aggregation needs {SMALLEST_COHORT} to {LARGEST_COHORT:,} clients in "
+                "each round; see --num-clients and --num-sample-clients"
+            )
         if self.num_sample_clients < self.fewest_reports:
             raise InputError(
                 f"--aggregation={self.aggregation} with --num-byz={self.num_byz or 0} needs "
@@ -52,6 +77,8 @@ class AggregationOptions(RunOptions):
 
     @property
     def fewest_reports(self) -> int:
+        if self.secure_aggregation:
+            return SMALLEST_COHORT
         return fewest_reports(self.aggregation, self.num_byz or 0)
 
 

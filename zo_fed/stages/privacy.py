@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from zo_fed.errors import InputError
+from zo_fed.errors import InputError, require
 from zo_fed.zo.terms import Array
 
 # An example's loss is released as one more coordinate: cut to this range, and then as large as this
@@ -105,7 +105,7 @@ def epsilon(uses: Iterable[tuple[Mechanism, int]], delta: float) -> float:
 @cache
 def calibrated(rate: float, steps: int, budget: float, delta: float) -> Mechanism:
     """The least noise, to 0.1%, with which that many steps stay within the budget."""
-    import dp_accounting
+    dp_accounting = require("dp_accounting", "privacy", "--dp-epsilon")
 
     def mechanism(log_noise: float) -> Mechanism:  # by the logarithm, for a relative tolerance
         return Mechanism(rate, math.exp(min(log_noise, math.log(_MOST_NOISE))))

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -23,17 +24,19 @@ from zo_fed.methods.format1 import resumed_options
 from zo_fed.methods.options import BUDGETS, rounds_for_budgets
 from zo_fed.protocol import Entry
 from zo_fed.protocol.encoding import family_of
+from zo_fed.store.data_defaults import with_data_defaults
 from zo_fed.store.files import replace
 from zo_fed.store.ledger import FILE_NAME, TOTALS, Ledger, Line
 from zo_fed.store.pins import Pins, difference
 from zo_fed.store.views import METRICS, Views
-from zo_fed.tasks.class_folders import labels_in
 
 CONFIG, SUMMARY, SPLIT, DIVERGED = "config.yaml", "summary.json", "split.json", "diverged.txt"
 _LOCK, _ADDRESS = ".lock", ".address"
 
 # Of replicas, while the run lasts.
 SNAPSHOTS = "snapshots"
+# Such as a row of the confusion matrix.
+_SHORT_LIST = re.compile(r"\[\n[\d,\s]+\]")
 
 
 class RunFolder:
@@ -43,6 +46,8 @@ class RunFolder:
         self, path: Path, ledger: Ledger, given: Given, local: Local, separate: bool
     ) -> None:
         self.path, self.ledger, self._begun = path, ledger, False
+        self.keeps_data_dir = True  # unless the data are there only for this process
+        self.stop_requested = False  # by a callback
         data_dir = local.data_dir
         if ledger.rounds:
             self.spec, stored = self._resumed(given, separate), ledger.fact("pins") or {}
@@ -51,7 +56,7 @@ class RunFolder:
             if _is_baseline(ledger):
                 given = self._after_baseline(given)
                 data_dir = data_dir or recorded_data_dir(path, given.values["dataset"])
-            self.spec, stored = _with_labels(given, data_dir).resolve(separate=separate), {}
+            self.spec, stored = with_data_defaults(given, data_dir).resolve(separate=separate), {}
         self.spec.check_with(local)
         own = plugin_pins(self.spec.values())
         if differs := difference(stored, own):
@@ -62,7 +67,9 @@ class RunFolder:
         if ledger.rounds and (reason := ledger.fact("diverged")):
             raise Diverged(reason)
         self.local = local.model_copy(update={"output_dir": path, "data_dir": data_dir})
-        self._views = Views(path, ledger, events=local.log_to_tensorboard)
+        self.views = Views(path, ledger, local)
+        # The evaluations since the best one.
+        self._stale = self._count_stale() if ledger.rounds else 0
 
     def publish(self, local: Local) -> None:
         """Leave word of how to reach the master, for as long as it holds the folder."""
@@ -76,35 +83,36 @@ class RunFolder:
         self.pins = {**pins, **self.pins}
         if not (self._begun or self.ledger.rounds):
             self.ledger.clear()
-        self.store_options(fingerprint=self.pins["weights"])
+        self.spec = self.spec.model_copy(update={"fingerprint": self.pins["weights"]})
+        self._store_spec()
         if not self._begun:
-            self._views.open()
+            self.views.open()
             for ending in (SUMMARY, DIVERGED):
                 (self.path / ending).unlink(missing_ok=True)
         self._begun = True
 
-    def store_options(self, **options: Any) -> None:
-        """Store the spec, with options that the run has found out for itself."""
+    def change(self, **options: Any) -> None:
+        """Set options that the run finds out for itself, such as its rate or its last round."""
         self.spec = self.spec.model_copy(update=options)
-        self.ledger.set_facts(spec=self.spec.values(), pins=self.pins)
-        data = self.local.model_dump(mode="json", include={"data_dir"})
-        replace(self.path / CONFIG, [as_yaml(self.spec.values() | data).encode()])
-
-    def end_after(self, round: int) -> None:
-        """Make this the run's last round, as a budget is spent."""
-        self.spec = self.spec.model_copy(update={"iterations": round})
         if self._begun:
-            self.store_options()
+            self._store_spec()
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self.spec.patience is not None and self._stale >= self.spec.patience
 
     def add_round(self, entry: Entry, line: Line, state: dict[str, Any]) -> None:
         self.ledger.append(entry, line, state)
-        self._views.add(line)
+        self.views.add(line)
 
-    def add_score(self, line: Line, headline: str) -> None:
+    def add_score(self, line: Line, headline: str, by_class: dict[str, Any]) -> None:
         if headline and not self.ledger.fact("headline"):
             self.ledger.set_facts(headline=headline)
         self.ledger.add_score(line)
-        self._views.add(line)
+        if by_class and self.ledger.best_round() == line["round"]:
+            self.ledger.set_facts(by_class={"round": line["round"], **by_class})
+        self._stale = self._count_stale()
+        self.views.add(line)
 
     def totals(self, round: int) -> dict[str, Any]:
         """What the run had spent by the end of a round."""
@@ -118,15 +126,34 @@ class RunFolder:
         summary["cut"] = self.ledger.round_line(rounds).get("cut", 0)
         if test := self.ledger.test_line():
             summary["test"] = test
-        self._views.close()
+        summary["best_eval"] = self.ledger.best_line()
+        if self.is_out_of_patience:
+            summary["stopped_early"] = True
+        self.views.close()
         shutil.rmtree(self.path / SNAPSHOTS, ignore_errors=True)
-        replace(self.path / SUMMARY, [f"{json.dumps(summary, indent=2)}\n".encode()])
+        replace(
+            self.path / SUMMARY,
+            [f"{_SHORT_LIST.sub(_on_one_line, json.dumps(summary, indent=2))}\n".encode()],
+        )
         return summary
 
     def mark_diverged(self, reason: str) -> None:
         self.ledger.set_facts(diverged=reason)
         replace(self.path / DIVERGED, [f"{reason}\n".encode()])
         (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def _store_spec(self) -> None:
+        self.ledger.set_facts(spec=self.spec.values(), pins=self.pins)
+        data = (
+            self.local.model_dump(mode="json", include={"data_dir"}) if self.keeps_data_dir else {}
+        )
+        replace(self.path / CONFIG, [as_yaml(self.spec.values() | data).encode()])
+
+    def _count_stale(self) -> int:
+        if self.spec.patience is None:
+            return 0
+        best = self.ledger.best_round() or 0
+        return sum(line["round"] > best for line in self.ledger.comparable_scores())
 
     def _after_baseline(self, given: Given) -> Given:
         """A run of no rounds may go on to train. No other run may take its place."""
@@ -143,7 +170,14 @@ class RunFolder:
             name, reason = error.errors()[0]["loc"][0], error.errors()[0]["msg"]
             raise InputError(f"{self.path} cannot resume here: its {name}: {reason}") from None
         # A private run's noise is set for its number of rounds.
-        free = () if stored.dp_epsilon else ("iterations", *BUDGETS)
+        free: tuple[str, ...] = () if stored.dp_epsilon else ("iterations", *BUDGETS)
+        free += ("patience", "label")
+        if stored.may_grow:  # a lower number is the one that the run began with
+            clients = max(stored.num_clients, given.values.get("num_clients", 0))
+            given, free = (
+                Given({**given.values, "num_clients": clients}, given.idle),
+                (*free, "num_clients"),
+            )
         if conflict := given.conflict(stored.values(), free=free):
             raise InputError(f"{self.path} holds another run: {conflict}")
         changes = {name: given.values[name] for name in {*free, "large_model"} & {*given.values}}
@@ -168,7 +202,7 @@ def open_run(given: Given, local: Local, *, separate: bool = False) -> Iterator[
     try:
         if not (resumes := local.output_dir and (local.output_dir / FILE_NAME).exists()):
             # Before anything is created.
-            _with_labels(given, local.data_dir).resolve(separate=separate).check_with(local)
+            with_data_defaults(given, local.data_dir).resolve(separate=separate).check_with(local)
         path = local.output_dir or _new_folder()
         for name in () if resumes else (CONFIG, METRICS, SUMMARY, SPLIT):
             if (path / name).exists():
@@ -183,7 +217,11 @@ def open_run(given: Given, local: Local, *, separate: bool = False) -> Iterator[
     except OSError as error:
         raise InputError(f"--output-dir: cannot write {error.filename}: {error.strerror}") from None
     with lock, Ledger(path, create=True) as ledger:
-        yield RunFolder(path, ledger, given, local, separate)
+        folder = RunFolder(path, ledger, given, local, separate)
+        try:
+            yield folder
+        finally:
+            folder.views.stop_tracker(finished=False)
 
 
 def live_address(path: Path) -> dict[str, Any] | None:
@@ -210,11 +248,8 @@ def _is_baseline(ledger: Ledger) -> bool:
     return ledger.last_scored() == 0 and (ledger.fact("spec") or {}).get("iterations") == 0
 
 
-def _with_labels(given: Given, data_dir: Path | None) -> Given:
-    """The classes of an image folder belong to the run, since its model has a logit for each."""
-    if given.values.get("dataset") != "images" or given.values.get("labels") or not data_dir:
-        return given
-    return Given({**given.values, "labels": labels_in(data_dir)}, given.idle)
+def _on_one_line(numbers: re.Match[str]) -> str:
+    return json.dumps(json.loads(numbers[0]))
 
 
 def _new_folder() -> Path:

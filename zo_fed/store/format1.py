@@ -69,6 +69,7 @@ def _facts(db: sqlite3.Connection, folder: Path, spec: Values) -> dict[str, Any]
     own = {n: spec[n] for n in spec if n in known and not unmet_need(n, spec, known)}
     # It loaded even a classifier's checkpoint as a causal model. A plain module ignores this.
     own |= {"model_kind": "causal", "demonstrations": 0}
+    own |= {"eval_on": "evaluator", "hold_out": False, "secure_aggregation": False}
     facts: dict[str, Any] = {"spec": own, "pins": {"weights": spec["fingerprint"]}}
     [[rounds, score]] = db.execute(
         "SELECT max(round), (SELECT CAST(line AS BLOB) FROM scores) FROM main.entries"

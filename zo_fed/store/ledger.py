@@ -45,7 +45,7 @@ _OF_THE_MACHINE = {
 
 Line = dict[str, Any]  # of metrics.jsonl
 TOTALS = ("train_seconds", "forward_passes", "bytes_up", "bytes_down")
-_OF_A_ROUND, _OF_A_SCORE = ("loss", *TOTALS), ("loss",)
+_OF_A_SCORE = ("loss",)
 
 
 def score_line(round: int, score: Score) -> Line:
@@ -173,16 +173,32 @@ class Ledger:
             rows = self._db.execute("SELECT round, line FROM scores ORDER BY round").fetchall()
         return [self._parsed(round, line, _OF_A_SCORE) for round, line in rows]
 
+    def comparable_scores(self) -> list[Line]:
+        """Where clients score, those on the same clients' rows as the last complete one."""
+        scores = self.scores()
+        complete = [line for line in scores if not line.get("partial")]
+        return [line for line in complete if line.get("clients") == complete[-1].get("clients")]
+
     def best_round(self) -> int | None:
-        """The evaluated one with the highest headline metric, and then the lowest loss."""
-        headline = self.fact("headline")
-        ranked = ((line.get(headline, 0), -line["loss"], -line["round"]) for line in self.scores())
+        """The evaluated one with the highest --best-by or headline, and then the lowest loss."""
+        metric = (self.fact("spec") or {}).get("best_by") or self.fact("headline")
+        ranked = (
+            (0 if metric == "loss" else line.get(metric, 0), -line["loss"], -line["round"])
+            for line in self.comparable_scores()
+        )
         return None if (best := max(ranked, default=None)) is None else int(-best[2])
 
     def test_line(self) -> Line | None:
         """The test split's scores, unless further training has found a better round since."""
         line: Line | None = self.fact("test")
         return line if line and line["round"] == self.best_round() else None
+
+    def best_line(self) -> Line | None:
+        """With the figures of each class and the confusion matrix, if the task has classes."""
+        if (best := self.best_round()) is None:
+            return None
+        by_class = self.fact("by_class") or {}
+        return (self.score_line(best) or {}) | (by_class if by_class.get("round") == best else {})
 
     def last_scored(self) -> int:
         return int(self._one("SELECT coalesce(max(round), -1) FROM scores"))
@@ -196,7 +212,7 @@ class Ledger:
         if not 1 <= round <= self.rounds:
             return {}
         line = self._one("SELECT line FROM main.entries WHERE round = ?", round)
-        return self._parsed(round, line, _OF_A_ROUND)
+        return self._parsed(round, line, TOTALS)
 
     def seconds_in_rounds(self) -> float:
         return float(self._one("SELECT total(json_extract(line, '$.seconds')) FROM main.entries"))
@@ -264,7 +280,9 @@ class Ledger:
     def _parsed(self, round: int, text: str, numbers: tuple[str, ...]) -> Line:
         with suppress(ValueError, TypeError, LookupError, RecursionError):
             line: Line = json.loads(text)
-            if line["round"] == round and all(math.isfinite(line[name]) for name in numbers):
+            if line["round"] == round and all(
+                map(math.isfinite, [line.get("loss", 0), *(line[name] for name in numbers)])
+            ):
                 return line
         raise self.damaged(f"the metrics of round {round}")
 

@@ -14,7 +14,8 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zo_fed.errors import InputError, first_line
-from zo_fed.tasks.rows import Message, TextRow
+from zo_fed.tasks.messages import Message
+from zo_fed.tasks.rows import TextRow
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer

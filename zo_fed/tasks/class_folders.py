@@ -3,21 +3,17 @@
 from pathlib import Path
 
 from zo_fed.errors import InputError
-from zo_fed.tasks.files import STEMS, list_folder
-from zo_fed.tasks.templates import parse_labels, spelling
+from zo_fed.tasks.folders import STEMS, client_folders, list_folder
+from zo_fed.tasks.templates import join_labels, spelling
 
 
 def labels_in(folder: Path) -> str | None:
     """As --labels has them: the classes of its training split, or of all its clients'."""
-    sites = [folder, *(path for path in subfolders(folder) if path.name.startswith("client-"))]
+    sites = [folder, *client_folders(folder)]
     trains = filter(None, (split_folders(site).get("train") for site in sites))
     names = {spelling(path.name): path.name for train in trains for path in subfolders(train)}
     try:
-        if any("," in name for name in names):
-            raise ValueError("a name has a comma")
-        return (
-            ",".join(parse_labels(",".join(names[key] for key in sorted(names)))) if names else None
-        )
+        return join_labels([names[key] for key in sorted(names)]) if names else None
     except ValueError as error:
         raise InputError(f"--data-dir: the classes' folders in {folder}: {error}") from None
 

@@ -5,29 +5,42 @@ from dataclasses import replace
 from zo_fed.errors import InputError
 from zo_fed.tasks import metrics
 from zo_fed.tasks.catalog import IMAGE_SETS, TASKS
+from zo_fed.tasks.examples import label_reader
 from zo_fed.tasks.image_folders import folder_task
-from zo_fed.tasks.options import DATASETS, Kind, TaskOptions
-from zo_fed.tasks.rows import label_reader
+from zo_fed.tasks.options import DATASETS, HUB_ID, Kind, TaskOptions
+from zo_fed.tasks.sources import Hub
 from zo_fed.tasks.task import ImageTask, ModuleTask, TextTask
-from zo_fed.tasks.templates import columns_of, literal, parse_answers, parse_labels
+from zo_fed.tasks.templates import columns_of, literal, parse_answers, parse_labels, parse_list
+
+# A last token that is the same for every row gives the model one place to put its answer.
+_AUTO_PROMPT = "{text}\nLabel:"
+# Stand in until a run has found its labels, for whatever needs only the task's columns.
+_ANY_LABELS = "0,1"
 
 
 def task_of(options: TaskOptions, kind: Kind = "causal") -> TextTask | ModuleTask | ImageTask:
-    task = DATASETS[options.dataset] or TASKS.get(options.dataset) or _image_task(options)
+    task = DATASETS[options.dataset] or TASKS.get(options.dataset) or _other_task(options)
     if not isinstance(task, TextTask):
         options.check_for_module()
         return task
     if kind == "masked" and task.cloze:
         task = replace(task, answers=dict(zip(task.answers, task.cloze.answers, strict=True)))
-    if options.answers:
+    if options.answers == "auto":
+        labels = list(task.answers) or parse_labels(options.labels or _ANY_LABELS)
+        prompt = task.prompt if task.answers else _AUTO_PROMPT
+        task = _with_answers(task, _as_words(labels), options.dataset)
+        task = replace(task, prompt=prompt, class_names=not task.numbered)
+    elif options.answers:
         task = _with_answers(task, parse_answers(options.answers), options.dataset)
     elif options.labels:
-        words = {label: label.replace("_", " ") for label in parse_labels(options.labels)}
-        task = _with_answers(task, words, options.dataset)
+        task = _with_answers(task, _as_words(parse_labels(options.labels)), options.dataset)
     if not task.answers and task.metrics is metrics.accuracy:  # which only compares labels
         task = replace(task, metrics=metrics.as_written, headline="f1")
     task = replace(
-        task, target=options.label_column or task.target, whole_rows=bool(options.reward)
+        task,
+        target=options.label_column or task.target,
+        whole_rows=bool(options.reward),
+        header=parse_list(options.column_names or ""),
     )
     return _asked(task, options.prompt and options.prompt.replace("\\n", "\n"), kind)
 
@@ -38,7 +51,7 @@ def check_kind(task: TextTask, options: TaskOptions, kind: Kind) -> None:
     ):
         raise InputError(
             f"a {kind} model only chooses among fixed labels, and {options.dataset} has none; "
-            "give --labels or --answers, or use a causal or an encoder-decoder model"
+            "give --answers=auto, or use a causal or an encoder-decoder model"
         )
     if kind == "classifier" and options.demonstrations:
         raise InputError("--demonstrations show answers in words, which a classifier does not use")
@@ -63,7 +76,14 @@ def _asked(task: TextTask, prompt: str | None, kind: Kind) -> TextTask:
     return replace(task, prompt=prompt or task.prompt)
 
 
-def _image_task(options: TaskOptions) -> ModuleTask | ImageTask:
+def _as_words(labels: list[str]) -> dict[str, str]:
+    return {label: label.replace("_", " ") for label in labels}
+
+
+def _other_task(options: TaskOptions) -> TextTask | ModuleTask | ImageTask:
+    if HUB_ID.fullmatch(options.dataset):
+        name, _, subset = options.dataset.partition(":")
+        return replace(TASKS["custom"], source=Hub(name, subset or None, unknown=True))
     if options.dataset == "images":
         return folder_task(parse_labels(options.labels or ""))
     images = IMAGE_SETS[options.dataset]

@@ -44,7 +44,7 @@ class Data:
         source = folder or (task.source if isinstance(task, TextTask) else None)
         self._splits = splits_of(source) if isinstance(task, TextTask) else task.splits(folder)
         # A folder with neither split may be a client's, whose evaluator has the validation file.
-        complete = "test" in self._splits or isinstance(source, Hub)
+        complete = options.hold_out or "test" in self._splits or isinstance(source, Hub)
         self._holds_out = complete and "validation" not in self._splits and options.may_hold_out
 
     @cached_property
@@ -54,7 +54,7 @@ class Data:
         if self._options.shots:
             left = self._shots(left, self._options.shots)
         if not len(left):
-            raise InputError("no example is left to train on; lower --demonstrations")
+            raise InputError("no example is left to train on; see --hold-out and --demonstrations")
         self._demonstrate(whole)
         return whole if len(left) == len(whole) else Part(whole, left)
 
@@ -132,17 +132,24 @@ class Data:
         generates = isinstance(self._task, TextTask) and not self._task.answers
         return np.zeros(len(whole), np.intp) if generates or whole.labels is None else whole.labels
 
+    def encoder(self) -> Encoder:
+        """For further rows, with the run's demonstrations."""
+        whole = self._all_training if len(self._shown) else None
+        return self._encoder(
+            [whole.rows[n] for n in self._shown] if isinstance(whole, TextSplit) else []
+        )
+
     def _demonstrate(self, split: TextSplit | PairSplit) -> TextSplit | PairSplit:
         if len(self._shown) and isinstance(split, TextSplit):
-            assert isinstance(self._all_training, TextSplit)
-            split.encoder = self._encoder([self._all_training.rows[n] for n in self._shown])
+            split.encoder = self.encoder()
         return split
 
     def _open(self, name: str) -> TextSplit | PairSplit:
         task, options = self._task, self._options
         skewed = name == "train" and not getattr(options, "iid", True)
+        weighted = name == "train" and getattr(options, "class_weights", None)
         if not isinstance(task, TextTask):
-            return PairSplit(task, name, self._folder, skewed or bool(options.shots))
+            return PairSplit(task, name, self._folder, skewed or bool(options.shots or weighted))
         assert self._tokenizer is not None
         column = getattr(options, "split_column", None) if name == "train" else None
         task = task if skewed else replace(task, category=None)

@@ -1,33 +1,23 @@
-"""Stream named columns from a table, as people save one: TSV, CSV, JSON, JSON Lines or Parquet."""
+"""Read a file's records. Libraries parse the formats; this finds the header and the dialect."""
 
 import csv
+import gzip
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from zo_fed.errors import InputError, first_line
+from zo_fed.errors import InputError, first_line, require
+from zo_fed.tasks.columns import Row, Table
 
-# Each wanted column, with the names that it may have in a file, in order of preference.
-Columns = Mapping[str, Sequence[str]]
-# Where it stands, such as "train.tsv line 12", and its values by column.
-Row = tuple[str, dict[str, Any]]
-
-WHOLE = "{whole}"
-STEMS = {
-    "train": ("train",),
-    "validation": ("validation", "val", "dev", "dev_matched"),
-    "test": ("test",),
-}
-SUFFIXES = (".tsv", ".csv", ".txt", ".json", ".jsonl", ".parquet")
 # A title and notes may stand above the header, within this many lines.
 _HEADER_WITHIN = 20
 _LONGEST_CELL = 2**22
-_FIRST_ITEM, _NEXT_ITEM = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*")
+# What Excel writes. Among all code pages, a few accented letters would often pick a wrong one.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "gb18030")
 _QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 
 
@@ -44,118 +34,162 @@ class _WrittenNumber(float):
 _DECODER = json.JSONDecoder(parse_float=_WrittenNumber)
 
 
-@dataclass(frozen=True)
-class Table:
-    """What to read. The first layout whose columns are all there is taken."""
-
-    layouts: Sequence[Columns]
-    # From one record of a nested file to its rows.
-    unnest: Callable[[dict[str, Any]], Iterable[dict[str, Any]]] = lambda record: [record]
-    # Whether the spaces at the start of a cell are part of its text.
-    verbatim: bool = False
-    # Whether each row also has all of its columns, under `WHOLE`.
-    whole: bool = False
-
-    def row(self, indices: Mapping[str, int], header: Sequence[str], cells: Sequence[Any]) -> Any:
-        picked = {column: cells[index] for column, index in indices.items()}
-        if self.whole:
-            named = zip(map(str.strip, header), cells, strict=False)
-            picked[WHOLE] = {name.lower(): cell for name, cell in named if name}
-        return picked
-
-    def locate(self, header: Sequence[str], where: str) -> dict[str, int] | None:
-        header = [name.strip().lower() for name in header]
-        for columns in self.layouts:
-            found = {
-                column: next((name for name in map(str.lower, names) if name in header), None)
-                for column, names in columns.items()
-            }
-            if None not in found.values():
-                for name in found.values():
-                    if header.count(str(name)) > 1:
-                        raise InputError(f'{where}: two columns are named "{name}"')
-                return {column: header.index(str(name)) for column, name in found.items()}
-        return None
-
-    def __str__(self) -> str:
-        listed = (" and ".join("/".join(names) for names in each.values()) for each in self.layouts)
-        return "the columns " + ", or ".join(listed)
-
-
-def list_folder(folder: Path) -> list[Path]:
+def read_records(path: Path, table: Table) -> Iterator[Row]:
+    readers = {".parquet": _parquet, ".xlsx": _workbook, ".json": _json, ".jsonl": _json}
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
-        return sorted(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"--data-dir: {folder} is not a folder") from None
-    except OSError as error:
-        raise InputError(f"--data-dir: cannot read {folder}: {error.strerror}") from None
+        yield from readers.get(suffix, _delimited)(path, table)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not in any one encoding that is known; save it as UTF-8"
+        ) from None
 
 
-def splits_in(folder: Path) -> list[str]:
-    paths = [path for path in list_folder(folder) if path.suffix.lower() in SUFFIXES]
-    return [split for split in STEMS if any(path.stem.lower() in STEMS[split] for path in paths)]
+def arrow_records(name: object, batches: Iterable[Any], table: Table) -> Iterator[Row]:
+    def records(batch: Any) -> Iterator[dict[str, Any]]:
+        about = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+        features = about.get("info", {}).get("features", {}) if table.class_names else {}
+        names = {c: dict(enumerate(f["names"])) for c, f in features.items() if "names" in f}
+        return (row | {c: names[c].get(row[c]) for c in names} for row in batch.to_pylist())
+
+    every = chain.from_iterable(map(records, batches))
+    return ((f"{name} row {number}", record) for number, record in enumerate(every, 1))
 
 
-def find_split(folder: Path, split: str) -> Path:
-    paths = list_folder(folder)
-    for stem in STEMS[split]:
-        names = {stem + suffix for suffix in SUFFIXES}
-        found = [path for path in paths if path.name.lower() in names]
-        if len(found) > 1:
-            raise InputError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
-        if found:
-            return found[0]
-    wanted = " or ".join(f"{stem}.*" for stem in STEMS[split][:3])
-    advice = "; without one, pass --eval-iterations=0" if split == "validation" else ""
-    raise InputError(f"--data-dir: {folder} has no {wanted} ({', '.join(SUFFIXES)}){advice}")
-
-
-def read_rows(path: Path, table: Table) -> Iterator[Row]:
+def parse_json(text: str, name: object, line: int = 1) -> Any:
     try:
-        if path.suffix.lower() == ".parquet":
-            yield from pick(_parquet(path), table)
-        elif path.suffix.lower() in (".json", ".jsonl"):
-            yield from pick(_json(path), table)
-        else:
-            yield from _delimited(path, table)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except UnicodeDecodeError:
-        with path.open(encoding="utf-8", errors="replace", newline="") as file:
-            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
-        raise InputError(f"{path} line {line} is not UTF-8; save the file as UTF-8") from None
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        line += getattr(error, "lineno", 1) - 1
+        reason = getattr(error, "msg", first_line(error))
+        raise InputError(f"{name} line {line} is not valid JSON: {reason}") from None
 
 
-def pick(records: Iterable[tuple[str, Any]], table: Table) -> Iterator[Row]:
-    """The wanted columns of records that are mappings, each given with where it stands."""
-    header: list[str] = []
-    indices = None
-    for where, nested in records:
-        if not isinstance(nested, dict):
-            raise InputError(f"{where}: expected an object with {table}")
-        try:
-            flat = list(table.unnest(nested))
-        except (LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{where} is not nested as this task's files are: {error!r}") from None
-        for number, record in enumerate(flat, 1):
-            values = list(record.values())
-            if all(value is None or value == "" for value in values):
-                continue
-            at = f"{where} example {number}" if len(flat) > 1 else where
-            if list(record) != header:
-                header, indices = list(record), table.locate(list(record), at)
-            if indices is None:
-                raise InputError(f"{at}: expected {table}; found {header}")
-            yield at, table.row(indices, header, values)
-
-
-def arrow_records(name: object, batches: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    records = chain.from_iterable(batch.to_pylist() for batch in batches)
-    return ((f"{name} row {number}", record) for number, record in enumerate(records, 1))
+def _open(path: Path, mode: str = "rb", **text: Any) -> IO[Any]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, mode, **text)  # type: ignore[no-any-return]
 
 
 def _text(path: Path) -> IO[str]:
-    return path.open(encoding="utf-8-sig", newline="")
+    import chardet
+
+    with _open(path) as file:
+        telling = b"".join(islice((line for line in file if not line.isascii()), 100))
+    found = chardet.detect(telling, max_bytes=len(telling) + 1, include_encodings=_ENCODINGS)
+    return _open(path, "rt", encoding=found["encoding"] or "utf-8-sig", newline="")
+
+
+def _parquet(path: Path, table: Table) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with _open(path) as source, pyarrow.parquet.ParquetFile(source) as file:
+            yield from arrow_records(path, file.iter_batches(1024), table)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} is not a Parquet file: {first_line(error)}") from None
+
+
+def _json(path: Path, table: Table) -> Iterator[Row]:
+    """Not by Arrow, which wants one type in a column, and turns some texts into dates."""
+    with _text(path) as file:
+        lines = ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+        top = list(islice(lines, 2))
+        if not top or (len(top) == 2 and top[0][1][0] + top[0][1][-1] == "{}"):
+            yield from ((f"{path} line {n}", parse_json(s, path, n)) for n, s in chain(top, lines))
+            return
+        file.seek(0)
+        whole = parse_json(file.read(), path)
+    columns = list(whole.values()) if isinstance(whole, dict) else []
+    if columns and all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
+        whole = [{name: whole[name][index] for name in whole} for index in columns[0]]  # by pandas
+    if isinstance(whole, list):
+        yield from ((f"{path} item {number}", item) for number, item in enumerate(whole, 1))
+    else:
+        yield f"{path} line {top[0][0]}", whole
+
+
+def _workbook(path: Path, table: Table) -> Iterator[Row]:
+    """Its first sheet, with the values that Excel last computed."""
+    openpyxl = require("openpyxl", "excel", f"Reading {path.name}")
+    try:
+        with _open(path) as file:
+            sheet = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets[0]
+            sheet.reset_dimensions()  # which some programs write wrongly
+            rows = [["" if v is None else str(v) for v in row] for row in sheet.values]
+    except Exception as error:  # ZIP, XML and openpyxl each raise types of their own
+        raise InputError(f"{path} is not an Excel workbook: {first_line(error)}") from None
+    tops = [(None, n, n + 1, cells) for n, cells in enumerate(rows[:_HEADER_WITHIN])]
+    _, above, header = _find_header(path, table, tops)
+    padded = (cells + [""] * (len(header) - len(cells)) for cells in rows[above:])
+    return _under(header, enumerate(padded, above + 1), f"{path} row", table)
+
+
+def _delimited(path: Path, table: Table) -> Iterator[Row]:
+    """Not by Arrow, which knows no line numbers, and lets an open quotation swallow rows."""
+    csv.field_size_limit(_LONGEST_CELL)
+    line = 1
+    try:
+        with _text(path) as file:
+            top, tops = list(islice(file, _HEADER_WITHIN)), []
+            for first, separator in ((n, each) for n in range(len(top)) for each in "\t,;|"):
+                reader = csv.reader(top[first:], delimiter=separator, skipinitialspace=True)
+                cells = next(reader)
+                tops.append((separator, first, first + reader.line_num, cells))
+            separator, above, header = _find_header(path, table, tops)
+            file.seek(0)
+            body = islice(file, above, None)
+            bare = separator == "\t" and _has_bare_quotes(path, body, above, len(header))
+            # Whoever types "prompt, completion" means no indentation by such a space.
+            spaced = not table.verbatim or (above > 0 and f"{separator} " in top[above - 1])
+            file.seek(0)
+            dialect: Any = {"delimiter": separator, "skipinitialspace": spaced, "strict": True}
+            quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+            reader = csv.reader(islice(file, above, None), quoting=quoting, **dialect)
+
+            line = above + 1
+
+            def numbered() -> Iterator[tuple[int, list[str]]]:
+                nonlocal line
+                for cells in reader:
+                    yield line, cells
+                    line = above + reader.line_num + 1
+
+            yield from _under(header, numbered(), f"{path} line", table)
+    except csv.Error as error:
+        raise InputError(f"{path} line {line}: {error}; check its quotation marks") from None
+
+
+def _find_header(
+    path: Path, table: Table, tops: Sequence[tuple[Any, int, int, list[str]]]
+) -> tuple[Any, int, Sequence[str]]:
+    """The separator, the lines above the body, and the columns' names.
+
+    Each of `tops` is one way to read a top row: a separator, its first line, its end, its cells.
+    """
+    for separator, start, end, cells in tops:
+        if table.locate(cells, f"{path} line {start + 1}"):
+            return separator, end, cells
+    for separator, start, _, cells in tops:
+        if table.header and len(cells) == len(table.header) and any(cells):
+            return separator, start, table.header
+    first = f"its first row is {' '.join(tops[0][3])[:120]!r}" if tops else "it is empty"
+    advice = table.advice or ". If it has no header, name its columns with --column-names"
+    raise InputError(f"{path} has no header with {table}; {first}{advice}")
+
+
+def _under(
+    header: Sequence[str], rows: Iterable[tuple[int, list[str]]], unit: str, table: Table
+) -> Iterator[Row]:
+    width = max(index for index, name in enumerate(header) if name.strip()) + 1
+    needed = max((table.locate(header, unit) or {"": 0}).values()) + 1
+    names = [f"{name}.{n}" if name in header[:n] else name for n, name in enumerate(header[:width])]
+    for number, cells in rows:
+        if cells != header and "".join(cells).strip():
+            if len(cells) < needed or "".join(cells[width:]).strip():
+                raise InputError(f"{unit} {number} has {len(cells)} cells, and not {width}")
+            yield f"{unit} {number}", dict(zip(names, cells, strict=False))
 
 
 def _has_bare_quotes(path: Path, lines: Iterable[str], above: int, columns: int) -> bool:
@@ -188,113 +222,3 @@ def _has_bare_quotes(path: Path, lines: Iterable[str], above: int, columns: int)
             "quotation marks in their text; save the file as CSV or JSON Lines"
         )
     return bool(row)
-
-
-def _cells(
-    path: Path, lines: Iterable[str], separator: str, above: int, **dialect: Any
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and cells, for lines that start below `above` others."""
-    csv.field_size_limit(_LONGEST_CELL)
-    reader = csv.reader(lines, delimiter=separator, **dialect)
-    line = above + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path} line {line}: {error}; check its quotation marks") from None
-
-
-def _delimited(path: Path, table: Table) -> Iterator[Row]:
-    with _text(path) as file:
-        top = list(islice(file, _HEADER_WITHIN))
-    headers = (
-        (separator, line, header, indices)
-        for above, text in enumerate(top)
-        for separator in "\t,;|"
-        for line, header in _cells(path, [text], separator, above, skipinitialspace=True)
-        if (indices := table.locate(header, f"{path} line {line}"))
-    )
-    if not (found := next(headers, None)):
-        start = f"line 1 is {top[0].rstrip()[:120]!r}" if top else "it is empty"
-        raise InputError(f"{path} has no header with {table}; {start}")
-    separator, above, header, indices = found
-    width = max(index for index, name in enumerate(header) if name.strip()) + 1
-    needed, name = max(indices.values()) + 1, str(path)
-
-    with _text(path) as file:
-        bare = separator == "\t" and _has_bare_quotes(
-            path, islice(file, above, None), above, len(header)
-        )
-        dialect = {
-            "quoting": csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
-            # Whoever types "prompt, completion" means no indentation by such a space.
-            "skipinitialspace": not table.verbatim or f"{separator} " in top[above - 1],
-        }
-        file.seek(0)
-        body = islice(file, above, None)
-        for line, cells in _cells(path, body, separator, above, strict=True, **dialect):
-            if cells == header or not "".join(cells).strip():
-                continue
-            if len(cells) < needed or "".join(cells[width:]).strip():
-                raise InputError(
-                    f"{path} line {line} has {len(cells)} cells separated by {separator!r}, "
-                    f"but the header has {width}"
-                )
-            yield f"{name} line {line}", table.row(indices, header, cells)
-
-
-def parse_json(text: str, name: object, line: int = 1) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
-        line += getattr(error, "lineno", 1) - 1
-        reason = getattr(error, "msg", first_line(error))
-        raise InputError(f"{name} line {line} is not valid JSON: {reason}") from None
-
-
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """An array of objects, an object a line, or one nested object, under either suffix."""
-    name = str(path)
-    with _text(path) as file:
-        start = file.read(4096).lstrip()
-        file.seek(0)
-        if start.startswith("["):
-            yield from _json_array(file, name)
-        elif start and start.splitlines()[0].strip() == "{":
-            yield name, parse_json(file.read(), name)
-        else:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield f"{name} line {number}", parse_json(line.rstrip(), name, number)
-
-
-def _json_array(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
-    """Item by item, so that memory holds little more than one.
-
-    ijson would refuse the NaN that Python writes, and read half of a surrogate pair as "?".
-    """
-    decode, text, at, number = _DECODER.raw_decode, "", 0, 0
-    while True:
-        with suppress(ValueError, RecursionError):
-            if gap := (_NEXT_ITEM if number else _FIRST_ITEM).match(text, at):
-                item, at = decode(text, gap.end())
-                number += 1
-                yield f"{name} item {number}", item
-                continue
-        if not (more := file.read(max(2**16, len(text) - at))):
-            break
-        text, at = text[at:] + more, 0
-    if text[at:].strip() != "]":
-        file.seek(0)
-        parse_json(file.read(), name)  # which knows the line
-
-
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            yield from arrow_records(path, file.iter_batches(1024))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a Parquet file: {first_line(error)}") from None

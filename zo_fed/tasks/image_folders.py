@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from zo_fed.errors import InputError, first_line
 from zo_fed.tasks.class_folders import is_hidden, split_folders, subfolders
-from zo_fed.tasks.files import list_folder
+from zo_fed.tasks.folders import list_folder
 from zo_fed.tasks.task import ImageTask
 from zo_fed.tasks.templates import spelling
 

@@ -17,7 +17,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from zo_fed.errors import InputError, first_line
-from zo_fed.tasks.files import Table, list_folder
+from zo_fed.tasks.columns import Table
+from zo_fed.tasks.folders import list_folder
 from zo_fed.tasks.image_folders import Pictures
 from zo_fed.tasks.sources import Hub, rows_of, splits_of
 from zo_fed.tasks.task import ImageTask, ModuleTask

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator
@@ -12,7 +13,14 @@ from zo_fed.config.plugins import Registry
 from zo_fed.config.section import Clash, Values, flag, option
 from zo_fed.errors import InputError
 from zo_fed.objectives.options import ObjectiveOptions
-from zo_fed.tasks.templates import columns_of, iso_date, parse_answers, parse_labels
+from zo_fed.tasks.templates import (
+    columns_of,
+    iso_date,
+    parse_answers,
+    parse_labels,
+    parse_list,
+    parse_weights,
+)
 from zo_fed.zo.options import RunOptions
 
 if TYPE_CHECKING:
@@ -25,17 +33,31 @@ _CHOOSING = ("sst2", "cb", "rte", "wic", "wsc", "boolq", "multirc", "copa", "qqp
 _LATER = ("sst5", "trec", "snli", "mnli", "banking77", "e2e", "dolly", "images")
 _GENERATING = ("squad", "drop", "xsum", "e2e", "dolly")
 _BUILT_IN = (*_CHOOSING, *_LATER, *_GENERATING, *SMALL_IMAGES, "custom", "demo")
-# None stands for a task of catalog.py, which the master does not import, as it needs torch.
-DATASETS: Registry[TextTask | ModuleTask | None] = Registry(
-    "dataset", dict.fromkeys(_BUILT_IN), yielding=_LATER
-)
+# Such as owner/name, or owner/name:subset.
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
 DEFAULT_MODEL = "facebook/opt-125m"
+
+
+class _Datasets(Registry["TextTask | ModuleTask | None"]):
+    """None stands for a task of catalog.py, which the master cannot import: it needs torch."""
+
+    def __missing__(self, name: str) -> TextTask | ModuleTask | None:
+        return None if HUB_ID.fullmatch(name) else super().__missing__(name)
+
+
+DATASETS = _Datasets("dataset", dict.fromkeys(_BUILT_IN), yielding=_LATER)
+
+
+def is_custom(dataset: str) -> bool:
+    """Whether the options, and no declaration, say what is read and asked."""
+    return dataset == "custom" or bool(HUB_ID.fullmatch(dataset) and dataset not in DATASETS)
 
 
 def generates(given: Values) -> bool:
     """Whether these options choose a task of generation. Of a plugin's task, they cannot tell."""
     labelled = given.get("answers") or given.get("labels")
-    return given.get("dataset") in (*_GENERATING, "custom") and not labelled
+    dataset = given.get("dataset", "")
+    return (dataset in _GENERATING or is_custom(dataset)) and not labelled
 
 
 def pretrained_for_images(given: Values) -> bool:
@@ -47,20 +69,19 @@ def trains_small_network(given: Values) -> bool:
     return given.get("dataset") in SMALL_IMAGES and not pretrained_for_images(given)
 
 
-def _labels(text: str) -> str:
-    parse_labels(text)
-    return text
+def _parsed_by(parse: Callable[[str], object], keyword: str | None = None) -> AfterValidator:
+    def validate(text: str) -> str:
+        if text != keyword:
+            parse(text)
+        return text
+
+    return AfterValidator(validate)
 
 
 def _template(prompt: str) -> str:
     if not columns_of(prompt):
         raise ValueError('it names no column, as "{text} It was" does')
     return prompt
-
-
-def _answers(text: str) -> str:
-    parse_answers(text)
-    return text
 
 
 class TaskOptions(ObjectiveOptions):
@@ -72,16 +93,16 @@ class TaskOptions(ObjectiveOptions):
         "A template over the data's columns, such as \"{text} It was\". Default: the task's own.",
         max_length=10_000,
     )
-    answers: Annotated[str, AfterValidator(_answers)] | None = option(
+    answers: Annotated[str, _parsed_by(parse_answers, "auto")] | None = option(
         None,
         "Each label's answer, such as neg=bad,pos=good. Without any, a custom task generates text.",
         max_length=10_000,
     )
-    labels: Annotated[str, AfterValidator(_labels)] | None = option(
+    labels: Annotated[str, _parsed_by(parse_labels)] | None = option(
         None,
         "Comma-separated classes of a custom task, each its own answer; or those of "
         "--dataset=images, where the default is the folders in --data-dir's train/.",
-        max_length=10_000,
+        max_length=30_000,
     )
     model_kind: Literal["auto", Kind] = option(
         "auto",
@@ -103,6 +124,11 @@ class TaskOptions(ObjectiveOptions):
     label_column: str | None = option(
         None, "The column of the label, or of the text to generate. Default: label, or completion."
     )
+    column_names: Annotated[str, _parsed_by(parse_list)] | None = option(
+        None,
+        "The names of the columns, in order, for files that have no header: label,text.",
+        max_length=10_000,
+    )
     max_length: int | None = option(
         None,
         "A longer prompt loses the start of its context. Default: 31 for sst2, otherwise 2048, "
@@ -114,9 +140,10 @@ class TaskOptions(ObjectiveOptions):
         None, "The day that a chat template sees as today. Default: the day that the run starts."
     )
 
-    clashes: ClassVar[Sequence[Clash]] = (
-        ("--labels", "--answers", "--answers names the labels too"),
-    )
+    @property
+    def lacks_labels(self) -> bool:
+        """Whether the run has yet to ask its participants for them."""
+        return self.answers == "auto" and not self.labels and is_custom(self.dataset)
 
     @classmethod
     def defaults_for(cls, given: Values) -> dict[str, Any]:
@@ -130,6 +157,10 @@ class TaskOptions(ObjectiveOptions):
         }
 
     def check(self) -> None:
+        if self.labels and self.answers not in (None, "auto"):
+            raise InputError(
+                "--labels and --answers do not go together: --answers names the labels"
+            )
         if DATASETS[self.dataset]:
             return
         if self.dataset in (*SMALL_IMAGES, "images"):
@@ -138,7 +169,7 @@ class TaskOptions(ObjectiveOptions):
             raise InputError(
                 f"--model-kind=image, but {self.dataset} is text; see --dataset=images"
             )
-        if self.labels and self.dataset not in ("custom", "images"):
+        if self.labels and not (is_custom(self.dataset) or self.dataset == "images"):
             raise InputError(f"--labels: {self.dataset} has its own; it is for custom and images")
         if self.dataset == "images" and not self.labels:
             raise InputError("--dataset=images needs --labels, or a --data-dir with train/CLASS/")
@@ -176,10 +207,35 @@ class EvaluationOptions(TaskOptions, RunOptions):
         365, "Fixes the sample of --eval-examples.", needs=["--eval-examples"], ge=0, lt=2**64
     )
     test_batch_size: int = option(64, "Examples scored at once.", ge=1)
+    eval_on: Literal["evaluator", "clients"] = option(
+        "evaluator",
+        "Who scores the model. With clients, each scores its own validation rows and sends only "
+        "totals, so the run needs no evaluator.",
+    )
+    hold_out: bool = option(
+        False,
+        "Where the data have no validation split, validate on a tenth of the training rows. It is "
+        "switched on for you when the master's --data-dir has no such split.",
+    )
+    best_by: str | None = option(
+        None,
+        "The metric that picks the best round, such as loss or macro_f1. Default: the task's "
+        "main metric.",
+        pattern="^[a-z][a-z0-9_]{0,39}$",
+    )
+    patience: int | None = option(
+        None,
+        "Stop the run after this many evaluations in a row without a new best round.",
+        ge=1,
+    )
+
+    @property
+    def has_evaluator(self) -> bool:
+        return bool(self.eval_iterations) and self.eval_on == "evaluator"
 
     @property
     def may_hold_out(self) -> bool:
-        """Whether training rows stand in for a validation split that the data lack."""
+        """Whether whoever scores may read the training rows."""
         return True
 
 
@@ -202,6 +258,12 @@ class DataOptions(EvaluationOptions):
     split_column: str | None = option(
         None, "Split common data so that rows which agree in this column go to one client."
     )
+    class_weights: Annotated[str, _parsed_by(parse_weights, "balanced")] | None = option(
+        None,
+        "Draw some classes into batches more often. With balanced, a client draws each of its "
+        "classes equally often. With fraud=5, rows of that label count five times.",
+        max_length=10_000,
+    )
 
     clashes: ClassVar[Sequence[Clash]] = (
         ("--data-mode=own", "--no-iid", "clients that hold their own data split none"),
@@ -210,6 +272,13 @@ class DataOptions(EvaluationOptions):
         ("--data-mode=own", "--demonstrations", "every participant must read the same ones"),
         ("--dp-epsilon", "--demonstrations", "they would be used unprotected"),
         ("--dp-epsilon", "--shots", "one example would decide which others are drawn"),
+        ("--dp-epsilon", "--class-weights", "every example must have the same chance to be drawn"),
+        ("--dp-epsilon", "--eval-on=clients", "the scores would reveal the clients' rows"),
+        ("--dp-epsilon", "--hold-out", "the scores would reveal the clients' rows"),
+        *(
+            (name, "--eval-iterations=0", "the run would have no evaluation")
+            for name in ("--eval-on=clients", "--hold-out", "--best-by", "--patience")
+        ),
         ("--iterations=0", "--eval-iterations=0", "the run would neither train nor score"),
         ("--iterations=0", "--dp-epsilon", "nothing would be trained"),
     )
@@ -218,13 +287,27 @@ class DataOptions(EvaluationOptions):
     def defaults_for(cls, given: Values) -> dict[str, Any]:
         other_way = given.get("split_column") or given.get("data_mode") == "own"
         by_category = given.get("dataset") == "dolly" and not other_way
-        return {"iid": "dirichlet_alpha" not in given and not by_category}
+        return {
+            "iid": "dirichlet_alpha" not in given and not by_category,
+            "hold_out": given.get("eval_on") == "clients" and given.get("data_mode") == "own",
+        }
+
+    def check(self) -> None:
+        if self.hold_out and not self.may_hold_out:
+            raise InputError(
+                "--hold-out with --data-mode=own needs --eval-on=clients, because an evaluator "
+                "cannot read the clients' rows"
+            )
+        if self.lacks_labels and getattr(self, "dp_epsilon", None):
+            raise InputError(
+                "--answers=auto would reveal which labels a client has, which --dp-epsilon does "
+                "not cover; list them with --labels"
+            )
 
     @property
     def may_hold_out(self) -> bool:
-        """Only where the evaluator may read the clients' rows."""
-        private = getattr(self, "dp_epsilon", None)
-        return bool(self.eval_iterations) and self.data_mode != "own" and not private
+        readable = self.data_mode != "own" or self.eval_on == "clients"
+        return bool(self.eval_iterations) and readable and not getattr(self, "dp_epsilon", None)
 
     @staticmethod
     def default_mode(given: Values, separate: bool) -> str:

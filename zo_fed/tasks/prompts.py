@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from zo_fed.errors import InputError
 from zo_fed.tasks.batches import Answers, Batch, Example, Question
 from zo_fed.tasks.chats import Chat
+from zo_fed.tasks.messages import Message
 from zo_fed.tasks.options import Kind, TaskOptions
-from zo_fed.tasks.rows import Message, TextRow
+from zo_fed.tasks.rows import TextRow
 from zo_fed.tasks.task import TextTask
 from zo_fed.tasks.templates import columns_of, fill, literal, marks_in
 
@@ -145,9 +146,9 @@ class Encoder:
                     "--answers: one has just the tokens of others, so a mask cannot choose it"
                 )
 
-    def batch(self, rows: Sequence[TextRow]) -> Batch:
+    def batch(self, rows: Sequence[TextRow], *, in_order: bool = False) -> Batch:
         encoded = [self._encode(row) for row in rows]
-        if not self._task.answers:  # a pass pads its examples to its longest answer
+        if not (self._task.answers or in_order):  # a pass pads its examples to its longest answer
             encoded.sort(key=lambda each: len(each[0][0].targets))
         examples = [example for own, _ in encoded for example in own]
         return Batch(examples, self._fixed, [question for _, question in encoded])

@@ -4,39 +4,26 @@ import hashlib
 import json
 import logging
 import marshal
-import math
 import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from zo_fed.errors import InputError, RunError
-from zo_fed.tasks.files import WHOLE, Table, parse_json
+from zo_fed.tasks.cells import EmptyRow
+from zo_fed.tasks.columns import WHOLE
+from zo_fed.tasks.examples import SPLIT_BY, example_reader, table_of
+from zo_fed.tasks.messages import Message
 from zo_fed.tasks.sources import Hub, rows_of
 from zo_fed.tasks.task import TextTask
-from zo_fed.tasks.templates import columns_of, spelling
 
 log = logging.getLogger(__name__)
 
-# Columns' keys that no template can name.
-_TARGET, _SPLIT, _MESSAGES, _TOOLS = "{target}", "{split}", "{messages}", "{tools}"
-# Of a chat, an example holds the system's message and this many before the assistant's.
-_MOST_MESSAGES = 63
-# Stands where the text to generate would, if a reward is all that is trained on and scored.
-_NO_REFERENCE = "-"
-
-Message = dict[str, Any]  # its role, its content, and any other field that it has
-# A row's texts, target and tools.
-_Content = tuple[Any, Any, Sequence[Any]]
-
-
-class _EmptyRow(InputError):
-    """A user can mend their own file, but not a data set on the Hub."""
+# More empty rows than this, if they are also over a tenth of all, point to a wrong column.
+_FEW = 10
 
 
 class TextRow(NamedTuple):
@@ -86,25 +73,28 @@ class Rows:
     def _read(
         self, task: TextTask, split: str, source: Hub | Path | None, split_by: str | None
     ) -> None:
-        read, skipped = _reader(task), []
-        for where, values in rows_of(source, split, _table(task, split_by)):
-            written, whole = values.pop(_SPLIT, None), values.pop(WHOLE, None)
-            rest = (json.dumps(whole, default=str, sort_keys=True),) if whole else ()
+        read, skipped, first_skipped = example_reader(task), 0, ""
+        for where, values in rows_of(source, split, table_of(task, split_by)):
+            written, record = values.pop(SPLIT_BY, None), values.pop(WHOLE)
+            rest = (_as_json(record),) if task.whole_rows else ()
             group = "" if written is None else str(written).strip().lower()
             try:
                 contents = read(where, values)
-            except _EmptyRow as error:
-                if not isinstance(source, Hub):
-                    raise
-                skipped.append(str(error))
+            except EmptyRow as error:
+                skipped, first_skipped = skipped + 1, first_skipped or str(error)
                 continue
             for content in contents:
                 self._add(where, (*content, *rest), group)
                 self.groups.append(self._groups.setdefault(group, len(self._groups)))
         if not self.groups:
-            raise InputError(f"{skipped[0]}, and no other row can be used either")
+            raise InputError(f"{first_skipped}, and no other row can be used either")
+        if skipped > max(_FEW, (skipped + len(self)) / 10) and not isinstance(source, Hub):
+            raise InputError(
+                f"{first_skipped}, as are {skipped - 1:,} more rows. Check that the columns are "
+                "the right ones, or remove those rows"
+            )
         if skipped:
-            log.warning("Skipped empty rows: %d. The first is %s", len(skipped), skipped[0])
+            log.warning("Skipped empty rows: %d. The first is %s", skipped, first_skipped)
 
     def _add(self, where: str, content: tuple[Any, ...], group: str) -> None:
         texts, target, tools, *_ = content
@@ -121,133 +111,6 @@ class Rows:
                     self.chat_fields.setdefault(field, where)
 
 
-def label_reader(task: TextTask) -> Callable[[str, object], int]:
-    """From a label as it is written to its number. It never depends on which labels a file has."""
-    numbers = [str(number) for number in range(len(task.answers))] if task.numbered else []
-    spellings = [task.answers.values(), numbers, task.answers]
-    known = {spelling(text): n for texts in spellings for n, text in enumerate(texts)}
-    find = lru_cache(1024)(lambda text: known.get(spelling(text)))
-
-    def number(where: str, written: object) -> int:
-        if (found := find(str(written))) is not None:
-            return found
-        text = "" if written is None else str(written)
-        message = f'{where}: label "{text}" is not one of {", ".join([*numbers, *task.answers])}'
-        if spelling(text) in ("", "-1"):
-            message += "; an unlabelled split can be neither trained on nor scored"
-        raise InputError(message)
-
-    return number
-
-
-def _table(task: TextTask, split_by: str | None) -> Table:
-    templates = (task.prompt, *task.answers.values())
-    names = {column: column for template in templates for column in columns_of(template)}
-    names = {column: column for column in (*names, *task.grouped_by) if column not in task.marks}
-    layouts = [names | {_TARGET: task.target.strip().lower()}]
-    if task.whole_rows and not task.answers:
-        layouts = [names]
-    if task.prompt == "{prompt}" and not task.answers:
-        layouts += [{_MESSAGES: "messages", _TOOLS: "tools"}, {_MESSAGES: "messages"}]
-    extra = {_SPLIT: split_by.strip()} if split_by else {}
-    return Table(
-        [
-            {key: [name, *task.aliases.get(name, ())] for key, name in (layout | extra).items()}
-            for layout in layouts
-        ],
-        task.unnest,
-        _is_verbatim(task),
-        task.whole_rows,
-    )
-
-
-def _is_verbatim(task: TextTask) -> bool:
-    """In users' own prompts and completions, the white space at the ends is meant."""
-    return task.prompt == "{prompt}" or not (task.answers or task.one_line)
-
-
-def _reader(task: TextTask) -> Callable[[str, dict[str, Any]], list[_Content]]:
-    """From a file's row to its examples' texts and targets."""
-    number, verbatim = label_reader(task), _is_verbatim(task)
-
-    def read(where: str, values: dict[str, Any]) -> list[_Content]:
-        if _MESSAGES in values:
-            return _turns(where, values[_MESSAGES], values.get(_TOOLS), task.whole_rows)
-        written = values.pop(_TARGET, _NO_REFERENCE)
-        texts = {name: _text(where, name, value, verbatim) for name, value in values.items()}
-        if not "".join(texts.values()).strip():
-            raise _EmptyRow(f"{where}: the {next(iter(texts))} is empty")
-        try:
-            texts |= task.reword(texts)
-        except KeyError as error:
-            raise InputError(f"{where}: this task does not know {error}") from None
-        if task.answers:
-            return [(texts, number(where, written), ())]
-        return [(texts, _references(where, task.target, written, verbatim), ())]
-
-    return read
-
-
-def _text(where: str, name: str, value: object, verbatim: bool = False) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        raise _EmptyRow(f"{where}: the {name} is empty")
-    if isinstance(value, str | int | float):
-        text = str(value)
-        with suppress(UnicodeEncodeError):
-            text.encode()  # JSON can spell half of a surrogate pair
-            text = text.replace("\r\n", "\n")
-            return text if verbatim else text.strip()
-    raise InputError(f"{where}: the {name} is not text")
-
-
-def _references(where: str, name: str, value: Any, verbatim: bool) -> tuple[str, ...]:
-    """One answer or several: as the Hub has SQuAD's and DROP's, or as SQuAD's own file does."""
-    if isinstance(value, dict):
-        value = value.get("text", value.get("spans"))
-    listed = value if isinstance(value, list) else [value]
-    texts = [each.get("text") if isinstance(each, dict) else each for each in listed]
-    references = tuple(_text(where, name, text, verbatim) for text in texts)
-    if not references or not references[0].strip():
-        raise _EmptyRow(f"{where}: the {name} is empty, so there is nothing to learn or score")
-    return references
-
-
-def _turns(where: str, chat: Any, offered: Any, open_ended: bool) -> list[_Content]:
-    """Each of the assistant's messages is an example."""
-    messages = [_message(where, each) for each in _objects(where, "messages", chat)]
-    if open_ended and messages and messages[-1]["role"] == "user":
-        messages.append({"role": "assistant", "content": _NO_REFERENCE})
-    tools = _objects(where, "tools", offered) if offered else []
-    system = [message for message in messages[:1] if message["role"] == "system"]
-    turns: list[_Content] = [
-        (
-            system + messages[max(len(system), at - _MOST_MESSAGES) : at + 1],
-            (own["content"],),
-            tools,
-        )
-        for at, own in enumerate(messages)
-        if at and own["role"] == "assistant" and (own["content"].strip() or own.get("tool_calls"))
-    ]
-    if not turns:
-        raise InputError(f'{where}: no message of the role "assistant" answers another')
-    return turns
-
-
-def _objects(where: str, name: str, value: Any) -> list[dict[str, Any]]:
-    """A list of them, which a table's cell holds as JSON, with plain values alone."""
-    if isinstance(value, str):
-        value = parse_json(value, f"{where}: its {name}'")
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise InputError(f"{where}: the {name} are not a list of objects")
-    text = _text(where, f"JSON of its {name}", json.dumps(value, ensure_ascii=False, default=str))
-    return list(json.loads(text))
-
-
-def _message(where: str, written: dict[str, Any]) -> Message:
-    # Parquet gives each message every field that any has, as null.
-    fields = {name: value for name, value in sorted(written.items()) if value is not None}
-    role = _text(where, "role", fields.pop("role", None)).lower()
-    content = fields.pop("content", "" if fields.get("tool_calls") else None)
-    if not isinstance(content, str):
-        content = _text(where, "content", content)
-    return {"role": role, "content": content} | fields
+def _as_json(record: dict[str, Any]) -> str:
+    named = {name.strip().lower(): value for name, value in record.items() if name.strip()}
+    return json.dumps(named, default=str, sort_keys=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from functools import cache, cached_property, partial
@@ -15,9 +14,10 @@ import numpy as np
 from zo_fed.errors import InputError
 from zo_fed.tasks.batches import Batch, Pairs
 from zo_fed.tasks.data import Data
-from zo_fed.tasks.files import list_folder
+from zo_fed.tasks.folders import own_folder
 from zo_fed.tasks.options import DataOptions, Kind
 from zo_fed.tasks.splits import Numbers, Split
+from zo_fed.tasks.templates import parse_weights, spelling
 from zo_fed.zo.addresses import choose, generator, shuffle
 
 if TYPE_CHECKING:
@@ -37,22 +37,29 @@ class Shares:
         serves_all: bool = False,
     ) -> None:
         self._options, self._folder = options, folder
-        self._own_folder = cache(partial(own_folder, options, folder, serves_all=serves_all))
+        self._own_folder = cache(
+            partial(own_folder, options.num_clients, folder, serves_all=serves_all)
+        )
         self.data = cache(lambda folder: Data(options, folder, tokenizer, kind))
+        self._weighted = cache(self._repeated_by_weight)
         # The rounds in which each client is sampled, among those up to `_listed`.
         self._turns: dict[int, list[int]] = defaultdict(list)
         self._listed = 0
 
     def of(self, client_id: int) -> tuple[Split, Numbers]:
         """A client's data, and the indices of its examples there."""
+        split = self.data(self.folder_of(client_id)).training
         if self._options.data_mode != "own":
-            return self.data(self._folder).training, self._partition[client_id]
-        split = self.data(self._own_folder(client_id)).training
+            return split, self._partition[client_id]
         return split, np.arange(len(split), dtype=np.int32)
+
+    def folder_of(self, client_id: int) -> Path | None:
+        return self._own_folder(client_id) if self._options.data_mode == "own" else self._folder
 
     def batch(self, round: int, client_id: int, step: int) -> Batch | Pairs:
         options, (split, share) = self._options, self.of(client_id)
         size = min(options.train_batch_size, len(share))
+        share = self._weighted(client_id) if options.class_weights else share
         if options.batch_order == "epochs":
             taken = self._turns_before(round, client_id) * options.local_update_steps + step
             # Each epoch leaves out the few examples that would not fill a batch.
@@ -62,6 +69,25 @@ class Shares:
         else:
             picks = choose(size, len(share), options.seed, "batch", round, client_id, step)
         return split.batch(share[picks].tolist())
+
+    def _repeated_by_weight(self, client_id: int) -> Numbers:
+        """A client's examples, each as often as its class weighs against the lightest."""
+        (split, share), asked = self.of(client_id), self._options.class_weights
+        if split.labels is None or asked is None:
+            raise InputError("--class-weights needs a task with labels")
+        labels, names = split.labels[share], [spelling(name) for name in split.label_names]
+        weights = np.ones(len(names))
+        if asked == "balanced":
+            weights /= np.bincount(labels, minlength=len(names)).clip(min=1)
+        for label, weight in ({} if asked == "balanced" else parse_weights(asked)).items():
+            if spelling(label) not in names:
+                known = ", ".join(split.label_names)
+                raise InputError(f'--class-weights: "{label}" is not one of {known}')
+            weights[names.index(spelling(label))] = weight
+        # Rounding the running total within each class keeps that class's share exact.
+        by_class = np.argsort(labels, kind="stable")
+        ends = np.rint(np.cumsum(weights[labels[by_class]] / weights[labels].min()))
+        return np.repeat(share[by_class], np.diff(ends, prepend=0).astype(int))
 
     def _turns_before(self, round: int, client_id: int) -> int:
         """It follows from the seed, so a client that starts again goes on where it was."""
@@ -91,28 +117,6 @@ class Shares:
             )
         ends = np.bincount(owners, minlength=clients).cumsum()
         return list(np.split(order[np.argsort(owners, kind="stable")], ends[:-1]))
-
-
-def own_folder(
-    options: DataOptions, folder: Path | None, client_id: int, *, serves_all: bool
-) -> Path | None:
-    """Where a client's own data is. No other client may end up with the same rows."""
-    paths = list_folder(folder) if folder else []
-    names = [path.name for path in paths if re.fullmatch(r"client-[0-9]+", path.name)]
-    if folder and names:
-        if f"client-{client_id}" not in names:
-            raise InputError(
-                f"--data-dir: {folder} has {names[0]} but no client-{client_id}; with "
-                "--data-mode=own, add a folder of that name with this client's data"
-            )
-        return folder / f"client-{client_id}"
-    if serves_all and options.num_clients > 1:
-        raise InputError(
-            f"--data-mode=own would give all {options.num_clients} clients the same rows; put each "
-            f"one's data into client-0 to client-{options.num_clients - 1} within "
-            f"{folder or '--data-dir'}, or pass --data-mode=common"
-        )
-    return folder
 
 
 def _by_group(groups: Numbers, clients: int, column: str) -> Numbers:

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from zo_fed.errors import InputError, RunError, first_line
-from zo_fed.tasks.files import Row, Table, arrow_records, find_split, pick, read_rows, splits_in
+from zo_fed.tasks.columns import Row, Table, pick
+from zo_fed.tasks.files import arrow_records, read_records
+from zo_fed.tasks.folders import STEMS, files_of, split_files
 
 
 @dataclass(frozen=True)
@@ -16,12 +20,14 @@ class Hub:
     validation: str | None = "validation"
     test: str | None = None
     revision: str | None = None
+    # Whether those names are yet to be looked up, as for a data set that a user names.
+    unknown: bool = False
 
 
 def splits_of(source: Hub | Path | None) -> list[str]:
     if isinstance(source, Hub):
-        return ["train", *(split for split in ("validation", "test") if getattr(source, split))]
-    return splits_in(source) if source else ["train", "validation"]
+        return list(_own_names(source))
+    return list(split_files(source)) if source else ["train", "validation"]
 
 
 def rows_of(source: Hub | Path | None, split: str, table: Table) -> Iterator[Row]:
@@ -29,29 +35,38 @@ def rows_of(source: Hub | Path | None, split: str, table: Table) -> Iterator[Row
     if source is None:
         raise InputError("--dataset=custom needs --data-dir, for each client and the evaluator")
     if isinstance(source, Path):
-        name = str(path := find_split(source, split))
-        rows = read_rows(path, table)
+        name = str((files := files_of(source, split))[0])
+        records: Iterator[Row] = chain.from_iterable(read_records(file, table) for file in files)
+    elif own_name := _own_names(source).get(split):
+        name, batches = f"{source.name} {split}", _download(source, own_name).data.to_batches(1024)
+        records = arrow_records(name, batches, table)
     else:
-        name = f"{source.name} {split}"
-        rows = pick(arrow_records(name, _download(source, split)), table)
-    if (first := next(rows, None)) is None:
+        raise InputError(
+            f"{source.name} has no {split} split; see --data-dir and --eval-iterations"
+        )
+    if (first := next(rows := pick(records, table), None)) is None:
         raise InputError(f"{name} has no examples")
-    yield first
-    yield from rows
+    return chain([first], rows)
 
 
-def _download(hub: Hub, split: str) -> list[object]:
+def _own_names(hub: Hub) -> dict[str, str]:
+    if hub.unknown:
+        has = _download(hub, None)
+        return {split: stem for split in STEMS for stem in STEMS[split][::-1] if stem in has}
+    names = {"train": "train", "validation": hub.validation, "test": hub.test}
+    return {split: own for split, own in names.items() if own}
+
+
+def _download(hub: Hub, split: str | None) -> Any:
     import datasets
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-    if not (own_name := getattr(hub, split, split)):
-        raise InputError(f"{hub.name} has no {split} split; pass --data-dir or --eval-iterations=0")
     revision = {"revision": hub.revision} if hub.revision else {}
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()  # the caller shows the wait
     try:
         validate_repo_id(hub.name)
-        found = datasets.load_dataset(hub.name, hub.subset, split=own_name, **revision)
+        return datasets.load_dataset(hub.name, hub.subset, split=split, **revision)
     except Exception as error:  # the Hub, HTTP and Arrow each raise types of their own
         failure = f"cannot load {hub.name} from the Hub ({first_line(error)})"
         if _is_wrong_name(error):
@@ -60,7 +75,6 @@ def _download(hub: Hub, split: str) -> list[object]:
     finally:
         if had_bars:
             datasets.enable_progress_bars()
-    return list(found.data.table.to_batches(1024))
 
 
 def _is_wrong_name(error: Exception) -> bool:

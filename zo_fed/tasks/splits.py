@@ -149,7 +149,11 @@ def sample(split: Split, count: int, *address: int | str) -> Numbers:
     return np.flatnonzero(np.isin(split.questions, chosen))
 
 
-def validation_batches(options: EvaluationOptions, split: Split) -> Iterator[Batch | Pairs]:
+def validation_batches(
+    options: EvaluationOptions, split: Split, part: int = 0, parts: int = 1
+) -> Iterator[Batch | Pairs]:
+    """Clients that score common data each take one of several parts."""
     chosen = sample(split, options.eval_examples or len(split), options.eval_seed, "validation")
+    chosen = chosen[split.questions[chosen] % parts == part]
     for start in range(0, len(chosen), options.test_batch_size):
         yield split.batch(chosen[start : start + options.test_batch_size].tolist())

@@ -59,6 +59,10 @@ class TextTask:
     category: str | None = None
     # Whether a text to generate is cut to half of --max-length, where it would be refused.
     cuts_answers: bool = False
+    # The columns of files that have no header.
+    header: Sequence[str] = ()
+    # Whether a `ClassLabel` of the `datasets` library is read as its name, and not as its number.
+    class_names: bool = False
 
     def question_of(self, texts: Mapping[str, str]) -> tuple[str, ...]:
         """Equal for the rows of one question."""

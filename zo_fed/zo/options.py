@@ -35,10 +35,16 @@ class RunOptions(Section):
     weighting: Literal["equal", "examples"] = option(
         "equal", "Weight a round's clients equally, or by their numbers of training examples."
     )
+    label: str | None = option(
+        None,
+        "A name for this run in reports. Default: the options that set it apart.",
+        max_length=200,
+    )
 
     @classmethod
     def defaults_for(cls, given: Values) -> dict[str, Any]:
-        return {"num_sample_clients": min(2, given.get("num_clients", 2))}
+        most = 100 if given.get("secure_aggregation") else 2
+        return {"num_sample_clients": min(most, given.get("num_clients", 3))}
 
     def sampled(self, round: int) -> list[int]:
         """The ids of a round's clients."""

@@ -55,7 +55,7 @@ class Passes:
                 copies = torch.arange(len(own), device=self.hardware.device)
                 results = self.vectorised(lambda m, _: job(m), probes.onto(start, own), copies)
             if results is None:
-                results = self._in_turn(job, [*own], probes, start, alone)
+                results = self._in_turn(job, own, probes, start, alone)
             return results.transpose(0, 1)
 
         formed = max((self._sizes[name] for name in dense & self.shell.linear.keys()), default=0)

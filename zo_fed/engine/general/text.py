@@ -13,7 +13,7 @@ from zo_fed.engine.general import factored
 from zo_fed.engine.general.generation import Generator
 from zo_fed.engine.general.padding import Layout, Padded, groups_of
 from zo_fed.engine.general.passes import Passes
-from zo_fed.engine.general.shell import WritesParameters
+from zo_fed.engine.general.shell import Job, WritesParameters
 from zo_fed.engine.hardware import MEMORY_ADVICE, Hardware, explaining_memory
 from zo_fed.engine.overlay import LayerProbes, Overlay, Probes
 from zo_fed.engine.weights import Weights
@@ -59,6 +59,17 @@ class GeneralEngine:
         with explaining_memory(MEMORY_ADVICE):
             outcomes = self._passes.outcomes(jobs, [self._size(batch, g) for g in groups], probes)
         return outcomes[:, :, np.argsort(list(chain(*groups)))]
+
+    def answer_logits(self, batch: Batch) -> Array:
+        """At w, of the answers that the batch lists: `[examples, answers]`."""
+
+        def job(group: list[int]) -> Job:
+            return lambda model: self._padded(batch, group).logits(model).T
+
+        groups = self._groups(batch)
+        with explaining_memory(MEMORY_ADVICE):
+            logits = self._passes.outcomes(list(map(job, groups)), [], None)[:, 0].T
+        return logits[np.argsort(list(chain(*groups)))]
 
     def passes(self, batch: Batch, probes: Probes) -> float:
         """Whole ones, even where probes share the lower layers."""
