@@ -16,7 +16,8 @@ import random
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -24,9 +25,10 @@ from statistics import fmean, stdev
 
 import torch
 import yaml
+from rich import filesize
 
 from benchmarks.curves import tuning_slice
-from benchmarks.runs import peak_megabytes, read_lines
+from benchmarks.runs import peak_megabytes, print_header, print_row, read_lines
 from benchmarks.specs import spec_of
 from benchmarks.suite_tasks import SUITE, UNTOUCHED, rows_of
 from zo_fed.cli import main as command
@@ -45,11 +47,11 @@ from zo_fed.tasks.shares import Shares
 # A method's own default rate is tried times and over this. If either wins, one further step is too.
 STEP = 4
 # A search run has this share of the budget, and is scored by its loss on this many training rows.
-SEARCH_SHARE, SEARCH_ROWS, SEARCH_TEXTS = 1 / 3, 256, 48
+SEARCH_SHARE, SEARCH_ROWS, SEARCH_TEXTS = 1 / 3, 256, 32
 # A pass with its backward pass costs about this many forward passes, and is charged as that.
 BACKPROPAGATION_COST = 3
 # An example of generation is several times as long, so it gets this share of the passes.
-GENERATION_SHARE = 1 / 4
+GENERATION_SHARE = 1 / 5
 ZERO_SHOT = "zero-shot"
 
 
@@ -129,11 +131,18 @@ class Contest:
         self.folder.mkdir(parents=True, exist_ok=True)
         winners = kept(self.folder / "winners.json", self.search)
         untrained = {"dataset": self.task, "large_model": self.arguments.model, "iterations": 0}
-        results = {ZERO_SHOT: [self.final(ZERO_SHOT, untrained | {"max_new_tokens": 1}, 0)]}
-        for name, rates in winners.items():
-            config = self.settings(name) | rates
-            results[name] = [self.final(name, config, seed) for seed in self.arguments.seeds]
-        return results
+        configs = {ZERO_SHOT: untrained | ({"max_new_tokens": 1} if self.generates else {})}
+        configs |= {name: self.settings(name) | rates for name, rates in winners.items()}
+
+        def finals(name: str) -> list[dict]:
+            seeds = self.arguments.seeds[:1] if name == ZERO_SHOT else self.arguments.seeds
+            return [self.final(name, configs[name], seed) for seed in seeds]
+
+        return dict(zip(configs, self.side_by_side(finals, configs), strict=True))
+
+    def side_by_side(self, function: Callable, items: Iterable) -> list:
+        with ThreadPoolExecutor(self.arguments.jobs) as jobs:
+            return list(jobs.map(function, items))
 
     def search(self) -> dict[str, dict]:
         data, settings = self.write_slice(), {n: self.settings(n) for n in self.arguments.methods}
@@ -153,7 +162,15 @@ class Contest:
                 for name in powers
                 for power in powers[name]
             }
-            return kept(self.folder / f"{stage}.json", lambda: self.losses(stage, cases, data))
+            jobs, listed = min(self.arguments.jobs, len(cases)), list(cases.items())
+
+            def part(job: int) -> dict:
+                return self.losses(f"{stage}-{job}-of-{jobs}", dict(listed[job::jobs]), data)
+
+            return kept(
+                self.folder / f"{stage}.json",
+                lambda: dict(ChainMap(*self.side_by_side(part, range(jobs)))),
+            )
 
         def best(name: str) -> int:
             tried = [power for power in range(-2, 3) if f"{name} {power}" in losses]
@@ -175,7 +192,7 @@ class Contest:
             subprocess.run(words, stdout=log, stderr=log, check=True)
         found = {}
         for run in folder.glob("*/ledger.sqlite"):
-            shutil.rmtree(run.parent / "weights", ignore_errors=True)  # a gigabyte each
+            shutil.rmtree(run.parent / "weights", ignore_errors=True)  # up to a gigabyte each
             with Ledger(run.parent) as ledger:
                 last = None if ledger.fact("diverged") else ledger.score_line(ledger.rounds)
                 found[ledger.spec()["label"]] = last["loss"] if last else math.inf
@@ -227,7 +244,7 @@ class Contest:
                 "" if self.generates else f"{spread([100 * run['accuracy'] for run in runs], 1)} %",
                 spread([run["loss"] for run in runs], 3),
                 *(f"{mean[key]:,.0f}" for key in ("round", "forward_passes", "seconds")),
-                tables.filesize.decimal(round(mean["bytes"])),
+                filesize.decimal(round(mean["bytes"])),
                 f"{mean['megabytes'] / 1000:.1f} GB",
             ]
             rows.append((mean["loss"], [name, rate, *cells]))
@@ -256,25 +273,24 @@ def main() -> None:
     tasks = [name for name in SUITE if name != UNTOUCHED]
     parser.add_argument("--data-root", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--tasks", nargs="+", choices=tasks, default=["e2e", "sst2", "trec"])
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=["sst2", "trec", "e2e"])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[365])
-    parser.add_argument("--passes", type=int, default=6000, help="The budget of a final run.")
-    parser.add_argument("--texts", type=int, default=150, help="Validation rows in generation.")
-    parser.add_argument("--jobs", type=int, default=1, help="Tasks that run side by side.")
+    parser.add_argument("--passes", type=int, default=4800, help="The budget of a final run.")
+    parser.add_argument("--texts", type=int, default=100, help="Validation rows in generation.")
+    parser.add_argument("--jobs", type=int, default=1, help="Runs that go side by side.")
     parser.add_argument("--threads", type=int, help="For each of those.")
     parser.add_argument("--out", type=Path, default=Path("runs/leaderboard"))
     parser.add_argument("--configs", type=Path, default=Path("configs/leaderboard"))
     arguments = parser.parse_args()
-    contests = [Contest(task, arguments) for task in arguments.tasks]
-    with ThreadPoolExecutor(arguments.jobs) as jobs:
-        for contest, results in zip(contests, jobs.map(Contest.run, contests), strict=True):
-            head, *rows = table = contest.table(results)
-            (contest.folder / "results.csv").write_text(tables.as_csv(table), "utf-8", newline="")
-            (contest.folder / "results.tex").write_text(tables.as_latex(table), "utf-8")
-            print(f"\n## {contest.name}\n")
-            for row in (head, ["---"] * len(head), *rows):
-                print("|", " | ".join(row), "|", flush=True)
+    for contest in (Contest(task, arguments) for task in arguments.tasks):
+        head, *rows = table = contest.table(contest.run())
+        (contest.folder / "results.csv").write_text(tables.as_csv(table), "utf-8", newline="")
+        (contest.folder / "results.tex").write_text(tables.as_latex(table), "utf-8")
+        print(f"\n## {contest.name}")
+        print_header(*head)
+        for row in rows:
+            print_row(*row)
 
 
 if __name__ == "__main__":

@@ -76,18 +76,9 @@ def test_utf_8_is_never_taken_for_another_encoding(texts):
     assert [own["prompt"] for own, _ in read()] == [record["prompt"] for record in records]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("utf-8", "a" * 300_000 + "é"),
-        ("cp1251", "Где моя новая карта"),
-        ("cp932", "新しいカードはどこですか"),
-    ],
-    ids=lambda value: value[:6],
-)
-def test_the_encoding_shows_wherever_its_letters_stand(encoding, text):
-    Path("train.csv").write_bytes(f"ticket text,label\n{text},no\n".encode(encoding))
-    assert read(**TASK) == [({"ticket text": text}, 0)]
+def test_the_encoding_shows_however_late_its_first_letter_stands():
+    Path("train.csv").write_bytes(f"ticket text,label\n{'a' * 300_000}é,no\n".encode())
+    assert read(**TASK) == [({"ticket text": "a" * 300_000 + "é"}, 0)]
 
 
 def test_faults_are_named():
@@ -99,6 +90,9 @@ def test_faults_are_named():
         return str(caught.value)
 
     assert "only 1 of the 2 files" in refusal("train-00000-of-00002.parquet", b"")
+    for text, encoding in (("Где моя новая карта", "cp1251"), ("我的新卡在哪里呢", "gbk")):
+        content = f"ticket text,label\n{text},no".encode(encoding)
+        assert "save it as UTF-8" in refusal("train.csv", content)
     assert "cannot read" in refusal("train.csv.gz", gzip.compress(FRAME.to_csv().encode())[:-9])
     assert "not an Excel workbook" in refusal("train.xlsx", b"label")
     assert "--column-names" in refusal("train.csv", b"a,yes\n")

@@ -35,13 +35,17 @@ def read_grid(file: Path, flags: Values) -> tuple[dict[str, tuple[Given, Local]]
         raise InputError(f"{file} has over {MOST_RUNS:,} runs")
 
     runs, seeds, plugins = {}, {}, None
+    points: dict[str, Values] = {}
     overrides = over_the_file(flags, all_fields())
     for case in cases:
         for point in _points(shared | case, file):
             # A flag or a variable beats a list, whose runs are then one.
             point |= {name: written.value for name, written in overrides.items()}
-            varied = {name: point[name] for name in (*case, *_axes(shared | case, file))}
-            if "output_dir" in varied:
+            own = ["label"] if "label" in case else case
+            varied = {name: point[name] for name in (*own, *_axes(shared | case, file))}
+            if points.setdefault(_name(varied), point) != point:
+                raise InputError(f"{file}: two cases have the label {point['label']}")
+            if "output_dir" in (*case, *varied):
                 raise InputError(f"{file}: a sweep has one output-dir, which holds all its runs")
             try:
                 if point.get("plugin") != plugins:

@@ -16,8 +16,8 @@ from zo_fed.tasks.columns import Row, Table
 # A title and notes may stand above the header, within this many lines.
 _HEADER_WITHIN = 20
 _LONGEST_CELL = 2**22
-# What Excel writes. Among all code pages, a few accented letters would often pick a wrong one.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "cp949", "gb18030")
+# Among further code pages, a few accented letters would often pick a wrong one.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 _QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"]++|"")*+"(?![^\t\r\n])')
 
 
@@ -42,9 +42,7 @@ def read_records(path: Path, table: Table) -> Iterator[Row]:
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
     except UnicodeError:
-        raise InputError(
-            f"{path} is not in any one encoding that is known; save it as UTF-8"
-        ) from None
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from None
 
 
 def arrow_records(name: object, batches: Iterable[Any], table: Table) -> Iterator[Row]:
@@ -78,6 +76,8 @@ def _text(path: Path) -> IO[str]:
     with _open(path) as file:
         telling = b"".join(islice((line for line in file if not line.isascii()), 100))
     found = chardet.detect(telling, max_bytes=len(telling) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] == "Windows-1252" and re.search(rb"[\xc0-\xff]{5}", telling):
+        raise UnicodeError  # no Western word has five accented letters in a row
     return _open(path, "rt", encoding=found["encoding"] or "utf-8-sig", newline="")
 
 
