@@ -11,12 +11,12 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),torch,torch==2.13.0
 
 DOCKER_BUILD ?= docker build
 
-.PHONY: demo test lint proto check-proto benchmark gpu options images pins deploy-check
+.PHONY: demo test lint docs proto check-proto benchmark gpu options images pins deploy-check
 
 demo: $(VENV)/.ready
 	$(BIN)/zo-fed run --config configs/demo.yaml
 
-test: lint check-proto
+test: lint check-proto docs
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lint: $(VENV)/.ready
@@ -24,6 +24,10 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Into site/. A broken link fails the build.
+docs: $(VENV)/.ready
+	$(BIN)/zensical build --strict
 
 benchmark: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.speed

@@ -1,7 +1,7 @@
 # zo-fed run --config configs/cb-opt-125m.yaml
 #
 # The CB row of DeComFL's table for OPT-125M, published as 74.3%. The federation is that of
-# sst2-opt-125m.yaml, and the learning rate is calibrated; see docs/tasks.md.
+# sst2-opt-125m.yaml, and the learning rate is calibrated; see docs/decomfl.md.
 dataset: cb
 large-model: opt-125m
 model-dtype: float16

@@ -1,7 +1,7 @@
 # zo-fed run --config configs/rte-opt-125m.yaml
 #
 # The RTE row of DeComFL's table for OPT-125M, published as 54.3%. The federation is that of
-# sst2-opt-125m.yaml, and the learning rate is calibrated; see docs/tasks.md.
+# sst2-opt-125m.yaml, and the learning rate is calibrated; see docs/decomfl.md.
 dataset: rte
 large-model: opt-125m
 model-dtype: float16

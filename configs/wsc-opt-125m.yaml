@@ -1,7 +1,7 @@
 # zo-fed run --config configs/wsc-opt-125m.yaml
 #
 # The WSC row of DeComFL's table for OPT-125M, published as 59.1%. The federation is that of
-# sst2-opt-125m.yaml, and the learning rate is calibrated; see docs/tasks.md.
+# sst2-opt-125m.yaml, and the learning rate is calibrated; see docs/decomfl.md.
 dataset: wsc
 large-model: opt-125m
 model-dtype: float16

@@ -10,8 +10,9 @@ HEAD = """\
 <!-- Written by `make options`, from the options' definitions. -->
 # Options
 
-Each is a flag, a key of the `--config` file, and a variable: `--num-pert=10`, `num-pert: 10` or
-`ZO_FED_NUM_PERT=10`. [Running](running.md#options) says which wins, and who decides what.\
+You can give each option as a flag (`--num-pert=10`), as a key of the `--config` file
+(`num-pert: 10`) or as an environment variable (`ZO_FED_NUM_PERT=10`).
+[Running](running.md#options) says which of them wins.\
 """
 
 

@@ -19,6 +19,7 @@ with suppress(ImportError):  # `make gpu` runs without the development packages
     settings.register_profile(
         "seeded", derandomize=True, deadline=None, max_examples=60, database=None
     )
+    settings.register_profile("fuzz", deadline=None, max_examples=10_000, database=None)
     settings.load_profile("seeded")
 
 PREFERRED, SUBSTITUTE = "facebook/opt-125m", "distilbert/distilgpt2"

@@ -55,10 +55,18 @@ def checkout(one_figure):
             Path(folder).mkdir()
             for split in ("train", "val"):
                 Path(folder, f"{split}.csv").write_text("\n".join(rows))
+    tickets = "text,category\n" + "".join(
+        f"ticket {n},{('card', 'refund')[n % 2]}\n" for n in range(20)
+    )
+    Path("tickets.csv").write_text(tickets)
+    Path("new.csv").write_text("text\nwhere is my card\n")
+    for site in range(3):
+        Path(f"tickets-{site}").mkdir()
+        Path(f"tickets-{site}/train.csv").write_text(tickets)
 
 
 def shrunk(words, tiny):
-    """The command on this machine, in a few rounds, with local files in client_id of the Hub's."""
+    """The command on this machine, in a few rounds, with local files in place of the Hub's."""
     typed = " ".join(words)
     words = [word.replace("master.example.org", "localhost") for word in words[1:]]
     words = [word.replace("0.0.0.0", "127.0.0.1") for word in words]
@@ -66,7 +74,7 @@ def shrunk(words, tiny):
         words += ["--iterations=2", *([] if "mnist" in typed else [f"--large-model={tiny}"])]
     if words[0] in ("run", "simulate", "sweep", *ROLES):
         words += ["--device=cpu", "--threads=1"]
-        if not re.search(r"--data-dir|demo\b|sweep|rings", typed):
+        if not re.search(r"--data-dir|demo\b|sweep|rings|custom", typed):
             words += ["--data-dir=data" if "mnist" in typed else "--data-dir=sst2"]
     return words
 
@@ -86,16 +94,16 @@ def check_benchmark(words, monkeypatch, capsys):
 
 @pytest.mark.filterwarnings("ignore:.* found in sys.modules")
 @each_page_with("(?:sh|python)")
-def test_a_pages_commands_and_snippets_run(page, checkout, roles, tiny, monkeypatch, capsys):
+def test_a_pages_commands_and_snippets_run(page, checkout, roles, reader, monkeypatch, capsys):
     started = []
     for words in (words for block in blocks(page, "sh") for words in commands(block)):
         if words[0] == "zo-fed" and words[1] in ROLES:
-            started.append(roles.start(*shrunk(words, tiny)))
+            started.append(roles.start(*shrunk(words, reader)))
             continue
         while started:
             started.pop().finish()
         if words[0] == "zo-fed":
-            assert call(*shrunk(words, tiny)) == 0, capsys.readouterr().err
+            assert call(*shrunk(words, reader)) == 0, capsys.readouterr().err
         elif words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
         elif words[:2] == ["python", "-m"]:
@@ -109,8 +117,8 @@ def test_a_pages_commands_and_snippets_run(page, checkout, roles, tiny, monkeypa
     for summary in Path("runs").rglob("summary.json"):
         assert len(lines(summary.parent, "round")) == 2
     for snippet in blocks(page, "python"):
-        monkeypatch.setenv("ZO_FED_LARGE_MODEL", tiny)
-        exec(snippet, {})
+        monkeypatch.setenv("ZO_FED_LARGE_MODEL", reader)
+        exec(snippet.replace("distilbert/distilgpt2", reader), {})
 
 
 @each_page_with("yaml")
@@ -133,13 +141,30 @@ def test_a_pages_links_and_flags_exist(page):
     known = {flag(prefix + name) for name in all_fields() for prefix in ("", "no_")}
     known |= {"--help", *(name for command in COMMANDS.values() for name in command.arguments)}
     # These name those of other programs, or of earlier releases, too.
-    if page.name not in ("decomfl.md", "deployment.md", "scaling.md", "CHANGELOG.md"):
+    if page.name not in (
+        "decomfl.md",
+        "deployment.md",
+        "leaderboard.md",
+        "scaling.md",
+        "CHANGELOG.md",
+    ):
         assert {word.replace("_", "-") for word in re.findall(r"`(--[\w-]+)", text)} <= known
 
 
-def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"^\| \[.*\]\((docs/.*?)\)", (ROOT / "README.md").read_text(), re.M))
+def test_help_shows_a_dozen_options_first_and_every_other_one_once(capsys):
+    assert call("run", "--help") == 0
+    _, first, *topics = re.split(r"^(?!options:|usage:)\S.*:$", capsys.readouterr().out, flags=re.M)
+    common, rest = (re.findall(r"^  (--[\w-]+)", text, re.M) for text in (first, "".join(topics)))
+    assert len(common) <= 12
+    assert {"--dataset", "--large-model", "--method"} < {*common}
+    assert sorted(common + rest) == sorted(map(flag, all_fields()))
+
+
+def test_the_readme_and_the_site_list_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text()))
     assert listed == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    navigation = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())
+    assert listed == {f"docs/{name}" for name in navigation}
 
 
 def test_the_options_page_is_the_one_that_their_definitions_give():

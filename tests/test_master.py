@@ -256,11 +256,12 @@ def test_any_order_of_joins_replies_and_failures_gives_a_true_ledger(
 
 def mutations(message):
     """A message's bytes with a few of them replaced, put in or taken out."""
-    edit = st.tuples(st.integers(0, len(message)), st.integers(0, 2), st.binary(max_size=5))
+    edit = st.tuples(st.integers(0, 2**16), st.integers(0, 2), st.binary(max_size=5))
 
     def edited(edits):
         data = bytearray(message)
-        for start, removed, added in edits:
+        for place, removed, added in edits:
+            start = place % (len(message) + 1)
             data[start : start + removed] = added
         return bytes(data)
 

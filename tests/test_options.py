@@ -25,11 +25,11 @@ SWEEP = ROOT / "configs/sweep.yaml"
 
 
 @pytest.mark.parametrize(
-    "file", sorted({*(ROOT / "configs").glob("*.yaml")} - {SWEEP}), ids=lambda path: path.name
+    "file", sorted({*(ROOT / "configs").rglob("*.yaml")} - {SWEEP}), ids=lambda path: path.name
 )
 def test_each_config_is_valid_and_opens_with_its_command(file):
-    assert read_options({}, file)[0].resolve().iterations > 1
-    assert f"--config configs/{file.name}" in file.read_text().splitlines()[0]
+    assert (read_options({}, file)[0].resolve().iterations > 1) == (file.stem != "zero-shot")
+    assert f"--config {file.relative_to(ROOT)}" in file.read_text().splitlines()[0]
 
 
 def test_the_sweep_is_valid_and_opens_with_its_command():

@@ -1,5 +1,6 @@
 """Reports, sweeps, TensorBoard's events, and what is shown during a wait."""
 
+import csv
 import logging
 import os
 import pty
@@ -81,6 +82,25 @@ def test_a_sweep_gives_each_groups_mean_and_spread(tiny, capsys):
     assert not any(b"/Type3" in pdf.read_bytes() for pdf in pdfs)
 
 
+def test_a_cases_label_best_round_and_test_score_reach_every_table(tiny, one_figure):
+    Path("data").mkdir()
+    for split in ("train", "validation", "test"):
+        rows = (f"a {word} film,{n % 2}" for n, word in enumerate(["bad", "good", split] * 3))
+        Path(f"data/{split}.csv").write_text("\n".join(["sentence,label", *rows]))
+    Path("grid.yaml").write_text(
+        f"large-model: {tiny}\ndata-dir: data\niterations: 4\neval-iterations: 1\nlr: 0.001\n"
+        "device: cpu\nbest-by: loss\ncases:\n- {label: =Ours & 5%_b}"
+    )
+    assert call("sweep", "grid.yaml") == 0
+    [run] = Path("runs/grid").glob("label*")
+    [row] = csv.DictReader(Path("runs/grid/report/results.csv").read_text("utf-8-sig").splitlines())
+    best, [test] = min(lines(run, "eval"), key=lambda line: line["loss"]), lines(run, "test")
+    assert row["Case"] == "'=Ours & 5%_b"
+    assert row["Best round"] == str(best["round"])
+    assert row["Test accuracy"] == f"{100 * test['accuracy']:.1f} %"
+    assert "\n=Ours \\& 5\\%\\_b & 1 & 4 &" in Path("runs/grid/report/results.tex").read_text()
+
+
 def test_a_sweep_resumes_and_goes_on_past_a_run_that_diverges(start, tiny, capsys, one_figure):
     write_grid(tiny, "iterations: 150\nlr: [1, 0.0001]\nmu: 0.01")
     sweep = start("sweep", "grid.yaml", "--output-dir=out", "--eval-iterations=50")
@@ -113,6 +133,7 @@ def test_a_sweep_resumes_and_goes_on_past_a_run_that_diverges(start, tiny, capsy
         ("seed: 1\nseed: 2", "line 2 repeats seed"),
         ("num-pert: 1\nnum_pert: 2", "given twice"),
         ("cases: [1]", "should be a list of"),
+        ("cases: [{label: a, seed: 1}, {label: a, mu: 0.1}]", "two cases have the label a"),
         ("output-dir: [a, b]", "one output-dir"),
         ("data-dir: [., absent]", "is not a folder"),
         (f"seed: &many {list(range(999))}\nnum-pert: *many\nrank: *many", "over 10,000 runs"),

@@ -15,7 +15,9 @@ from transformers import AutoTokenizer
 import zo_fed
 from benchmarks.roles import take_at_least
 from tests.commands import call, lines, wait_until
+from tests.roles import kill
 from tests.specs import spec_of, stored_spec
+from zo_fed.participant.session import Participant
 from zo_fed.tasks.shares import Shares
 
 OWN = ["--device=cpu", "--threads=1"]
@@ -200,3 +202,24 @@ def test_class_weights_set_how_often_a_class_is_drawn(reader, weights, share):
     shares = Shares(spec, Path(), AutoTokenizer.from_pretrained(reader))
     drawn = Counter(q.label for n in range(1, 91) for q in shares.batch(n, 0, 0).questions)
     assert drawn[0] / drawn.total() == pytest.approx(share)
+
+
+def die_when_asked_for_labels():
+    Participant._obey = lambda *_: kill(None)
+
+
+def test_a_site_shut_out_before_it_lists_its_labels_is_not_waited_for(sites, reader, roles):
+    assert call("provision", "keys", "--num-clients=3") == 0
+    run = [*sites, f"--large-model={reader}", "--eval-on=clients", "--iterations=2"]
+    master = roles.start("master", *run, "--credentials=keys", "--output-dir=run")
+
+    def site(id, **more):
+        own = f"--credentials=keys/client-{id}", f"--data-dir=data/client-{id}"
+        return roles.start("client", *OWN, *own, **more)
+
+    clients = [site(0), site(1)]
+    site(2, prepare=die_when_asked_for_labels).finish(-signal.SIGKILL)
+    assert call("revoke", "keys", "client-2") == 0
+    for role in (master, *clients):
+        role.finish(seconds=60)
+    assert "Found 3 labels" in master.output

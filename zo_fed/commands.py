@@ -201,7 +201,8 @@ _ROUND = {
     "--round": {
         "type": _round,
         "metavar": "N|best",
-        "help": "The round whose model to use. Default: the last, or with --patience the best.",
+        "help": "The round whose model to use. By default it is the last, or the best if the run "
+        "had --patience.",
     }
 }
 _CHECKPOINT = _folder("run_dir", help="The run's folder.") | _ROUND
@@ -241,7 +242,7 @@ COMMANDS = {
         "Show how far a run has come, and what each participant is doing.",
         _status,
         ("rpc_master_addr", "rpc_master_port", "credentials", "insecure"),
-        _folder("run_dir", nargs="?", help="The run's folder. Default: ask the master's address.")
+        _folder("run_dir", nargs="?", help="The run's folder. Without it, the master is asked.")
         | _switch("--json", "Print the status as JSON."),
     ),
     "predict": Command(
@@ -274,7 +275,7 @@ COMMANDS = {
         REPLAY_OPTIONS,
         _CHECKPOINT
         | _folder("out_dir", help="A new or empty folder to write.")
-        | _switch("--merge", "For a run with LoRA, write whole weights and not an adapter.")
+        | _switch("--merge", "For a run with LoRA, write whole weights instead of an adapter.")
         | _switch("--adapter", "For a run without LoRA, write its change as a PEFT adapter."),
     ),
     "sweep": Command(
@@ -330,6 +331,12 @@ COMMANDS = {
         _revoke,
         (),
         _folder("keys", help="The master's --credentials folder.")
-        | {"name": {"type": _member, "metavar": "NAME", "help": "Such as client-1."}},
+        | {
+            "name": {
+                "type": _member,
+                "metavar": "NAME",
+                "help": "The participant, such as client-1.",
+            }
+        },
     ),
 }

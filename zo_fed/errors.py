@@ -7,13 +7,13 @@ from typing import Any
 
 
 class RunError(Exception):
-    """The run cannot go on."""
+    """The run cannot go on. The message says why, and the rounds stored so far are safe."""
 
     exit_status = 1
 
 
 class InputError(RunError):
-    """An option, a file or a model is wrong."""
+    """An option, a file or a model is wrong. The message names it, and says what to change."""
 
     exit_status = 2
 
@@ -27,8 +27,8 @@ class StorageError(RunError):
 
     def __init__(self, path: object, cause: object) -> None:
         super().__init__(
-            f"cannot use {path}: {cause}. The rounds stored so far are safe; mend that, and resume "
-            "with the same --output-dir"
+            f"cannot use {path}: {cause}. The rounds stored so far are safe; fix the cause, and "
+            "resume with the same --output-dir"
         )
 
 

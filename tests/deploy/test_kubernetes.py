@@ -50,6 +50,8 @@ def as_process(objects, job, index, secret, root):
             assert ("PersistentVolumeClaim", claim["claimName"]) in objects
             (root.parent / claim["claimName"]).mkdir(exist_ok=True)
             path.symlink_to(root.parent / claim["claimName"])
+        elif "emptyDir" in volumes[mount["name"]]:
+            path.mkdir()
         else:
             expanded = re.sub(
                 r"\$\((\w+)\)", lambda m: variables[m[1]], mount.get("subPathExpr", "")
@@ -115,6 +117,19 @@ def test_a_private_clients_records_outlast_its_pod(overlay, tmp_path):
 
 
 @pytest.mark.needs("kubectl")
+def test_pods_can_share_one_model_cache(tmp_path):
+    file = shutil.copytree(MANIFESTS, tmp_path / "manifests") / "base/kustomization.yaml"
+    file.write_text(file.read_text().replace("[../settings]", "[../settings, ../models]"))
+    objects = rendered(file.parent)
+    for name in ("clients", "evaluator"):
+        job = objects["Job", f"zo-fed-{name}"]
+        assert "emptyDir" not in str(job)
+        as_process(objects, job, 0, defaultdict(bytes), tmp_path / name)
+    (tmp_path / "clients/cache/model").touch()
+    assert (tmp_path / "evaluator/cache/model").exists()
+
+
+@pytest.mark.needs("kubectl")
 @pytest.mark.parametrize(("option", "overlay"), [("SEED", "cpu"), ("DP_EPSILON", "cpu-private")])
 def test_up_adds_the_records_to_a_private_run(option, overlay, tmp_path):
     own = shutil.copytree(MANIFESTS, tmp_path / "manifests")
@@ -170,6 +185,7 @@ def test_an_api_server_takes_the_manifests_as_restricted_pods(api_server, tmp_pa
         strictly = "--validate=strict", "--warnings-as-errors"
         run("kubectl", "apply", *strictly, "--kustomize", MANIFESTS / overlay)
     assert keys() == first
+    assert not any("authority" in name for name in first)
 
     objects = rendered(MANIFESTS / "base")
     as_process(objects, objects["Job", "zo-fed-clients"], 2, first, tmp_path / "pod")

@@ -62,8 +62,8 @@ def describe(name: str, field: FieldInfo) -> str:
     text = field.description or ""
     if field.default is not None and field.annotation is not bool:
         text += f" Default: {field.default}."
-    own = [f"{METHODS[m].defaults[name]} with {m}" for m in METHODS if name in METHODS[m].defaults]
-    text += f" Other defaults: {', '.join(own)}." if own else ""
+    own = [f"{m} ({METHODS[m].defaults[name]})" for m in METHODS if name in METHODS[m].defaults]
+    text += f" Methods with their own default: {', '.join(own)}." if own else ""
     choices = choices_of(name, field)
     return f"{text} Choices: {', '.join(choices)}." if len(choices) > _MOST_INLINE else text
 

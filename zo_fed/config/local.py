@@ -13,19 +13,25 @@ class FileOptions(Section):
     """Files"""
 
     data_dir: Folder | None = option(
-        None, "A folder with train.* and validation.* (or val.*, dev.*), in place of the Hub."
+        None,
+        "Read the data from here instead of the Hub. Give a folder with train.* and perhaps "
+        "validation.* and test.*, or a single file.",
     )
     output_dir: Folder | None = option(
-        None, "The run folder. If it holds this run, the run resumes. Default: new, under runs/."
+        None,
+        "The run folder. If it already holds this run, the run resumes. By default a new folder "
+        "is made under runs/.",
     )
     log_to_tensorboard: bool = option(
-        False, "Keep the metrics as an event file too, in the run folder's tensorboard/."
+        False, "Also write the metrics for TensorBoard, in the run folder's tensorboard/."
     )
     report_to: Literal["mlflow", "wandb"] | None = option(
         None, "Send the metrics and the options to MLflow or to Weights & Biases as the run goes."
     )
     plugin: str | None = option(
-        None, "Comma-separated Python files or modules of your own, to import before anything else."
+        None,
+        "Python files or modules of your own, separated by commas, which are imported first. They "
+        "can register tasks, methods and more.",
     )
 
 

@@ -25,7 +25,7 @@ from zo_fed.tasks.options import DataOptions, EvaluationOptions, TaskOptions
 from zo_fed.zo.options import NO_LIMIT, RunOptions
 
 SHARED_SECTIONS = (
-    *(TaskOptions, RunOptions, ModelOptions, DataOptions, EvaluationOptions),
+    *(TaskOptions, RunOptions, ModelOptions, EvaluationOptions, DataOptions),
     *(MethodChoice, TrainingOptions, AggregationOptions, CompressionOptions, AsyncOptions),
     PrivacyOptions,
 )

@@ -13,37 +13,45 @@ class HardwareOptions(Section):
     """Hardware"""
 
     device: str = option(
-        "auto", "auto, cpu, cuda, cuda:N or mps.", pattern=r"^(auto|cpu|mps|cuda(:\d{1,2})?)$"
+        "auto",
+        "The device to compute on: auto, cpu, cuda, cuda:N or mps.",
+        pattern=r"^(auto|cpu|mps|cuda(:\d{1,2})?)$",
     )
     device_map: Literal["auto"] | None = option(
         None, "Spread the weights of a model that is too large for one GPU over all of them."
     )
     threads: int | None = option(
         None,
-        "CPU threads. Default: the cores, shared among a round's clients on loopback.",
+        "The number of CPU threads. By default a process uses all cores, or its share of them "
+        "when a round's clients are on the master's machine.",
         ge=1,
         le=1024,
     )
     memory_budget: int | None = option(
         None,
-        "Megabytes for the activations of one pass; larger work is split, with the same result. "
-        "Default: 64 on a CPU; a sixteenth of a GPU's memory, up to 4096.",
+        "How many megabytes the activations of one pass may take. Larger work is split, with the "
+        "same result. The default is 64 on a CPU, and a sixteenth of a GPU's memory up to 4096.",
         ge=1,
     )
     max_memory: float | None = option(
         None,
-        "Gigabytes that this command may use on each device. It decides how many replicas `run` "
-        "starts, and whether trained weights are kept in half precision. Default: all there is.",
+        "How many gigabytes this command may use on each device. It decides how many copies of "
+        "the model `zo-fed run` starts, and whether trained weights are kept in half precision. "
+        "By default all memory may be used.",
         gt=0,
     )
     engine: Literal["auto", "general"] = option(
-        "auto", "With general, even a model that the packed engine knows runs on its stock forward."
+        "auto",
+        "With general, the model runs on its own Transformers forward pass even if the faster "
+        "packed engine supports it.",
     )
     fused_kernels: bool = option(
-        False, "Probe and step with Triton kernels, in far fewer launches. Experimental; CUDA only."
+        False,
+        "Use Triton kernels for probes and updates, which needs far fewer launches. This is "
+        "experimental and needs CUDA.",
     )
     compile: bool = option(
-        False, "Run passes through torch.compile, with CUDA graphs on a GPU. Experimental."
+        False, "Run passes through torch.compile, with CUDA graphs on a GPU. This is experimental."
     )
 
     clashes: ClassVar[Sequence[Clash]] = (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zo_fed.engine import cpu_features
-from zo_fed.errors import InputError
+from zo_fed.errors import require
 
 _TINY = torch.finfo(torch.float32).tiny
 # Entries quantised at once, so that a large matrix needs no float32 copy.
@@ -101,8 +101,4 @@ def _round_rows(rows: Tensor, largest: int) -> Tensor:
 
 
 def _bitsandbytes() -> Any:
-    try:
-        import bitsandbytes.functional
-    except ImportError:
-        raise InputError("--model-dtype=nf4 needs bitsandbytes: pip install bitsandbytes") from None
-    return bitsandbytes.functional
+    return require("bitsandbytes.functional", "nf4", "--model-dtype=nf4")

@@ -19,8 +19,8 @@ def export_base(folder: RunFolder) -> None:
         return
     if not (old / SUMMARY).is_file() or old == folder.path:
         raise InputError(
-            f"--large-model: {old} is no other, finished run; `zo-fed export --round` gives a "
-            "model of any of its rounds"
+            f"--large-model: {old} is this run's own folder, or has not finished. To start from "
+            "one of its rounds, export that round with `zo-fed export --round`"
         )
     with Ledger(old) as ledger:
         base = folder.path / f"base-{ledger.run:08x}-{ledger.rounds}"

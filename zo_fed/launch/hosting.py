@@ -16,6 +16,7 @@ from zo_fed.master.master import Master
 from zo_fed.report.logs import log_file, logging_to
 from zo_fed.report.progress import Progress, closing_words
 from zo_fed.store.folder import open_run
+from zo_fed.tasks.options import generates
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,12 @@ def open_master(
         export_base(folder)
         spec = folder.spec
         log.info("Task %s: %s", spec.dataset, _data_in_words(spec))
+        if spec.label_column and generates(spec.values()) and not spec.reward:
+            log.info(
+                'The model learns to write the text of "%s". To classify by that column instead, '
+                "add --answers=auto",
+                spec.label_column,
+            )
         rate = "to be calibrated" if spec.lr is None else f"{spec.lr:g}"
         count = spec.new_method().num_directions(1)
         directions = f", {count} directions" if count else ""

@@ -29,7 +29,7 @@ class ClientDataStats:
             share.examples and len(share.of_each_label) == len(ready.labels)
             for share in ready.shares
         ):
-            raise Refusal("its account of its examples is malformed")
+            raise Refusal("its counts of examples are malformed")
         for id, share in zip(clients, ready.shares, strict=True):
             counts = dict(zip(map(printable, ready.labels), share.of_each_label, strict=True))
             record = {"client": id, "examples": share.examples, "labels": counts}

@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 
 
 async def find_labels(folder: RunFolder, roster: Roster, questions: Questions) -> None:
-    """Once the clients are there. Afterwards every participant joins again, to load the task."""
-    ids = sorted(roster.present)
-    found = [
-        label for a in await _of_clients(roster, questions, ids) for label in a.measurement.labels
-    ]
+    """Ask the clients that are there. Afterwards every participant joins again, to load the task.
+
+    If one of those clients is shut out meanwhile, the labels stay open.
+    """
+    if not (answers := await _of_clients(roster, questions, sorted(roster.present))):
+        return
+    found = [label for answer in answers for label in answer.measurement.labels]
     if folder.spec.has_evaluator:
         found += await _of_evaluator(roster, folder.local.eval_wait)
     labels = distinct_labels(printable(label) for label in found if label.strip())
@@ -41,7 +43,9 @@ async def find_labels(folder: RunFolder, roster: Roster, questions: Questions) -
 
 async def _of_clients(roster: Roster, questions: Questions, ids: list[int]) -> list[Answer]:
     while True:
-        await roster.until(lambda: all(map(roster.is_idle, ids)))
+        await roster.until(lambda: all(map(roster.is_idle, {*ids} - roster.shut_out)))
+        if roster.shut_out & {*ids}:
+            return []
         try:
             with suppress(LostCohort):
                 answers = await questions.ask_all(Instruction(kind=Instruction.LABELS), ids)

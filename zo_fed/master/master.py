@@ -97,7 +97,7 @@ class Master:
             await self.roster.until(lambda: self.roster.dismissed >= expected, wait)
 
     async def _begin(self) -> None:
-        if self._spec.lacks_labels:
+        while self._spec.lacks_labels:
             await self._gather()
             await find_labels(self.folder, self.roster, self._questions)
         if self._verifies:
@@ -137,7 +137,9 @@ class Master:
                 outcome = combine(self._spec, self._method, outcome, answers, weights, self._state)
         except OtherCohort:
             log.warning(
-                "Round %d takes no step, as its reports were masked with a lost client", round
+                "Round %d changes no weights: a client was lost after the others had masked "
+                "their reports, so their sum cannot be opened",
+                round,
             )
             self._store(new_entry(round, lr, self._method.family(), self._method.rule()), [])
         else:

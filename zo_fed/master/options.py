@@ -13,17 +13,20 @@ class AsyncOptions(RunOptions):
     """Asynchronous rounds"""
 
     aggregation_mode: Literal["sync", "async"] = option(
-        "sync", "Whether a round waits for all its clients, or takes late replies in a later one."
+        "sync",
+        "With sync, a round waits for all its clients. With async, it ends early, and late "
+        "replies count in a later round.",
     )
     commit_replies: int | None = option(
         None,
-        "Replies with which an async round ends. Default: half of those sampled.",
+        "An asynchronous round ends once this many replies are in. By default that is half of the "
+        "sampled clients.",
         needs=[_ASYNC],
         at_most="num_sample_clients",
         ge=1,
     )
     max_staleness: int = option(
-        16, "Rounds by which an async reply may be late.", needs=[_ASYNC], ge=0
+        16, "A reply that is more than this many rounds late is dropped.", needs=[_ASYNC], ge=0
     )
 
     clashes: ClassVar[Sequence[Clash]] = (
@@ -44,24 +47,27 @@ class WaitingOptions(Section):
 
     min_clients: int | None = option(
         None,
-        "The fewest clients with which training goes on, and a round ends. It is never fewer than "
-        "the aggregation needs. Default: --num-sample-clients; with --round-timeout, 1.",
+        "Training pauses while fewer clients than this are connected, and a round needs this many "
+        "replies. It is raised to what the aggregation needs. The default is "
+        "--num-sample-clients, or 1 with --round-timeout.",
         at_most="num_clients",
         ge=1,
     )
     round_timeout: float | None = option(
         None,
-        "Seconds after which a round ends without the clients that have not answered. "
-        "Default: it waits for every client that is alive.",
+        "End a round after this many seconds, without the clients that have not answered. By "
+        "default a round waits for every client that is alive.",
         gt=0,
     )
     join_wait: float = option(
         20,
-        "Seconds that a master waits for absent clients when it could do without them: before "
-        "its first round, and after its last.",
+        "How many seconds the master waits for missing clients that it could do without. It does "
+        "so before its first round, and again at the end so that they learn that the run is over.",
         ge=0,
     )
     eval_wait: float = option(
-        60, "Seconds that a master waits for an absent evaluator after the last round.", ge=0
+        60, "How many seconds the master waits for a missing evaluator after the last round.", ge=0
     )
-    max_restarts: int = option(3, "How often `run` starts each crashed process again.", ge=0)
+    max_restarts: int = option(
+        3, "How many times `zo-fed run` restarts each process that crashes.", ge=0
+    )

@@ -42,8 +42,8 @@ class SiteScores:
         possible = len(ids) >= SMALLEST_COHORT and not self._absent if secure else bool(ids)
         answers = await self._ask(round, ids) if possible else []
         if not answers:
-            cause = f"{roster.name(sorted(self._absent))} being away" if self._absent else "a fault"
-            log.warning("Round %d is not scored, owing to %s.", round, cause)
+            cause = roster.name(sorted(self._absent)) if self._absent else "some clients"
+            log.warning("Round %d is not scored, because %s did not answer.", round, cause)
             return None
         scored = [answer.measurement.client_id for answer in answers]
         more: Line = {"clients": scored}

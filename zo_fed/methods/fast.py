@@ -34,10 +34,19 @@ class Fast(Method):
     class Options(Section):
         """Factored probes"""
 
-        num_pert: int = option(16, "Probes of each probed layer.", ge=1)
-        num_inputs: int = option(88, "Input vectors in each probed layer.", ge=1, le=1024)
-        probed_layers: int = option(6, "Layers that a round probes and trains.", ge=1, le=DEEPEST)
-        mu: float = option(0.02, "Length of a probe, as a share of the activations.", ge=1e-4, le=1)
+        num_pert: int = option(16, "The number of probes of each probed layer.", ge=1)
+        num_inputs: int = option(
+            88,
+            "The number of input vectors along which each probed layer may change in a round.",
+            ge=1,
+            le=1024,
+        )
+        probed_layers: int = option(
+            6, "The number of layers that one round probes and trains.", ge=1, le=DEEPEST
+        )
+        mu: float = option(
+            0.02, "The length of a probe, as a share of the layer's activations.", ge=1e-4, le=1
+        )
 
     # With 6 bits, these grids are the largest that keep a round under 16 KB.
     defaults = {

@@ -25,9 +25,13 @@ if TYPE_CHECKING:
 
 class FedKSeed(Method):
     class Options(ProbeOptions):
-        num_seeds: int = option(4096, "Directions in the pool.", ge=1, le=MOST_SCALARS)
+        num_seeds: int = option(
+            4096, "The number of directions in the fixed pool.", ge=1, le=MOST_SCALARS
+        )
         seed_sampling: Literal["uniform", "pro"] = option(
-            "uniform", "Draw from the pool evenly, or favour directions whose slopes were steep."
+            "uniform",
+            "With uniform, all directions of the pool are equally likely. With pro, those whose "
+            "slopes were steep are drawn more often.",
         )
 
     # Those of the authors' code. A round is long, so a run has few.

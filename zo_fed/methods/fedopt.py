@@ -59,7 +59,9 @@ class FedAdagrad(FedAvg):
     """Algorithm 2 of the paper, with both moments from 0."""
 
     class Options(FedAvg.Options):
-        beta1: float = option(0.9, "Smoothing of the mean.", ge=0, lt=1)
+        beta1: float = option(
+            0.9, "The decay of the running mean of the updates, as in Adam.", ge=0, lt=1
+        )
 
     _FOR_IMAGES = {"lr": 0.05, "server_lr": 0.003}
 
@@ -83,7 +85,9 @@ class FedAdagrad(FedAvg):
 
 class FedAdam(FedAdagrad):
     class Options(FedAdagrad.Options):
-        beta2: float = option(0.999, "Smoothing of the squares.", ge=0, lt=1)
+        beta2: float = option(
+            0.999, "The decay of the running mean of their squares, as in Adam.", ge=0, lt=1
+        )
 
     def take_in(self, squares: Tensor, square: Tensor) -> None:
         squares.lerp_(square, 1 - self.options.beta2)

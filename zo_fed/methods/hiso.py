@@ -13,7 +13,12 @@ from zo_fed.zo.terms import Rule
 
 class HiSo(Rge):
     class Options(Rge.Options):
-        hessian_smooth: float = option(0.95, "Smoothing of the squared updates.", ge=0, le=1)
+        hessian_smooth: float = option(
+            0.95,
+            "The decay of the running mean of squared updates, which estimates the curvature.",
+            ge=0,
+            le=1,
+        )
 
     incompatible = {
         "--optimizer=adam": "each divides by a running mean of squares",

@@ -14,7 +14,9 @@ from zo_fed.zo.terms import Directions
 
 class Lozo(Rge):
     class Options(Rge.Options):
-        subspace_interval: int = option(50, "Steps for which the right factors stay.", ge=1)
+        subspace_interval: int = option(
+            50, "The number of steps for which the directions keep their right factors.", ge=1
+        )
 
     defaults = {
         "perturbation": "lowrank-gaussian",

@@ -22,16 +22,23 @@ def rounds_for_budgets(given: Values) -> dict[str, int]:
 class TrainingOptions(RunOptions):
     """The learning rate and budgets"""
 
-    lr: float | None = option(None, "Learning rate. Default: calibrated before round 1.", ge=0)
-    lr_schedule: Literal["constant", "linear", "cosine"] = option(
-        "constant", "How the rate falls after the warm-up (for images, linear by default)."
+    lr: float | None = option(
+        None, "The learning rate. By default it is calibrated before the first round.", ge=0
     )
-    warmup_iterations: int = option(0, "Rounds in which the rate rises evenly.", ge=0)
+    lr_schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant",
+        "How the learning rate falls after the warm-up. Image tasks use linear by default.",
+    )
+    warmup_iterations: int = option(
+        0, "The number of rounds over which the learning rate rises to its full value.", ge=0
+    )
     time_budget: float | None = option(
-        None, "Seconds of training, without loading and evaluation, that the run may take.", gt=0
+        None, "Stop after this many seconds of training. Loading and evaluation do not count.", gt=0
     )
     pass_budget: int | None = option(
-        None, "Forward passes, over all clients, that training may take.", ge=1
+        None,
+        "Stop when the clients have together used this many forward passes of single examples.",
+        ge=1,
     )
 
     def rate_share(self, round: int, spent: float = 0) -> float:
@@ -47,9 +54,14 @@ class TrainingOptions(RunOptions):
 class DirectionOptions(Section):
     """Directions"""
 
-    num_pert: int = option(5, "Directions in a step (for images, 50 by default).", ge=1)
-    perturbation: str = option("gaussian", "The family of directions.")
-    rank: int = option(1, "Rank of a low-rank direction in each matrix.", ge=1, le=256)
+    num_pert: int = option(
+        5,
+        "The number of random directions in a step; with fast, of probes in each layer. Image "
+        "tasks use 50 by default.",
+        ge=1,
+    )
+    perturbation: str = option("gaussian", "The distribution from which directions are drawn.")
+    rank: int = option(1, "The rank of a low-rank direction in each weight matrix.", ge=1, le=256)
 
     def check(self) -> None:
         if self.rank > 1 and not PERTURBATIONS[self.perturbation].low_rank:
@@ -59,32 +71,49 @@ class DirectionOptions(Section):
 class ProbeOptions(DirectionOptions):
     """Probes"""
 
-    grad_estimate_method: str = option(DEFAULT_ESTIMATOR, "Forward or central differences.")
+    grad_estimate_method: str = option(
+        DEFAULT_ESTIMATOR,
+        "Whether a slope is measured by a forward difference (one pass for each direction) or a "
+        "central difference (two passes).",
+    )
     # A shorter probe is lost in the rounding of float32 weights and losses.
-    mu: float = option(1e-3, "Length of a probe along a direction.", ge=1e-6)
+    mu: float = option(
+        1e-3, "How far the weights are moved along a direction to measure its slope.", ge=1e-6
+    )
 
 
 class ServerOptions(Section):
     """Methods that backpropagate"""
 
     server_lr: float | None = option(
-        None, "The server's rate. Default: 1; if it adapts, by the model's size.", gt=0
+        None,
+        "The master's learning rate. The default is 1 for fedavg, and depends on the model's size "
+        "for the adaptive methods.",
+        gt=0,
     )
 
 
 class SgdOptions(Section):
     """The optimiser"""
 
-    momentum: float = option(0.0, "Momentum, as in torch.optim.SGD.", ge=0, lt=1)
-    weight_decay: float = option(0.0, "Weight decay, as in torch.optim.SGD.", ge=0, le=1e6)
+    momentum: float = option(0.0, "The momentum, as in torch.optim.SGD.", ge=0, lt=1)
+    weight_decay: float = option(0.0, "The weight decay, as in torch.optim.SGD.", ge=0, le=1e6)
 
 
 class OptimizerOptions(SgdOptions):
     """The optimiser"""
 
     optimizer: Literal["sgd", "adam"] = option("sgd", "The update rule, as in torch.optim.")
-    beta1: float = option(0.9, "Smoothing of the mean, as in Adam.", needs=_ADAM, ge=0, lt=1)
-    beta2: float = option(0.999, "Smoothing of the squares, as in Adam.", needs=_ADAM, ge=0, lt=1)
+    beta1: float = option(
+        0.9, "The decay of the running mean of the updates, as in Adam.", needs=_ADAM, ge=0, lt=1
+    )
+    beta2: float = option(
+        0.999,
+        "The decay of the running mean of their squares, as in Adam.",
+        needs=_ADAM,
+        ge=0,
+        lt=1,
+    )
 
     clashes: ClassVar[Sequence[Clash]] = (
         ("--optimizer=adam", "--momentum", "Adam's momentum is --beta1"),

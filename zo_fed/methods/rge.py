@@ -25,7 +25,10 @@ class Rge(Method):
         """Probes"""
 
         final_num_pert: int | None = option(
-            None, "Directions in the last round, to which their number grows evenly.", ge=1
+            None,
+            "Let the number of directions grow evenly, from --num-pert in the first round to this "
+            "in the last.",
+            ge=1,
         )
 
     shares_probes = True

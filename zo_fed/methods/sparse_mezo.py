@@ -14,7 +14,12 @@ from zo_fed.zo.terms import Family
 
 class SparseMezo(Rge):
     class Options(Rge.Options):
-        sparsity: float = option(0.8, "The share of each tensor that is not probed.", ge=0, lt=1)
+        sparsity: float = option(
+            0.8,
+            "The share of each tensor's weights that is neither probed nor trained.",
+            ge=0,
+            lt=1,
+        )
 
     defaults = {"grad_estimate_method": "rge-central"}
     incompatible = {

@@ -38,7 +38,8 @@ class MethodChoice(Section):
 
     method: str = option(
         DEFAULT_METHOD,
-        "rge is DeComFL as published, and fast takes Gauss-Newton steps. ferret and the last four "
-        "backpropagate. A method refuses the options of others.",
+        "The training method. Choose fast for the best accuracy in the least time, and rge to "
+        "reproduce DeComFL. ferret, fedavg, fedadam, fedadagrad and fedyogi are baselines that "
+        "backpropagate.",
         max_length=100,
     )

@@ -105,7 +105,10 @@ def adapters_base(name: str) -> str | None:
         if cached_file(name, "config.json", _raise_exceptions_for_missing_entries=False):
             return None
         if "num_virtual_tokens" in config:
-            raise InputError(f"--large-model: {name} is a prefix, which no weights can take in")
+            raise InputError(
+                f"--large-model: {name} is a prefix adapter, "
+                "which cannot be merged into a base model"
+            )
         return str(config["base_model_name_or_path"])
 
 

@@ -43,34 +43,39 @@ class ModelOptions(TaskOptions, RunOptions):
 
     large_model: Annotated[str, AfterValidator(_locate)] = option(
         DEFAULT_MODEL,
-        "A short name such as opt-125m, a Hub id, or the folder of a model, an adapter or a "
-        "finished run. Each participant may name its own copy of the same weights.",
+        "The model to fine-tune: a short name such as opt-125m, a Hub id, or the folder of a "
+        "model, an adapter or a finished run. Each participant may name its own copy of the same "
+        "weights.",
         min_length=1,
         max_length=2000,
     )
     fingerprint: str | None = option(
         None,
-        "The base model's fingerprint. Default: that of the first participant.",
+        "Accept only participants whose base model has this fingerprint. By default the first "
+        "participant to join sets it.",
         pattern=FINGERPRINT,
     )
     model_dtype: Dtype = option(
-        "float32", "Precision of the matrix products and of the frozen weights."
+        "float32", "The precision of the frozen weights and of the matrix products."
     )
     trainable: str | None = option(
         None,
-        "Comma-separated patterns of the tensors to train, such as 'layers.1[01],!bias'. "
-        "Default: all, unless the method has a choice of its own.",
+        "Train only the tensors whose names match these patterns, such as 'layers.1[01],!bias'. "
+        "By default all are trained, unless the method makes its own choice.",
         max_length=2000,
     )
     lora: bool = option(False, "Train LoRA adapters, and leave the base weights as they are.")
-    lora_r: int = option(8, "The adapters' rank.", needs=_LORA, ge=1, le=256)
+    lora_r: int = option(8, "The rank of the LoRA adapters.", needs=_LORA, ge=1, le=256)
     lora_alpha: int = option(
-        16, "An adapter's output is scaled by this over its rank.", needs=_LORA, ge=1
+        16,
+        "An adapter's output is multiplied by this number divided by its rank.",
+        needs=_LORA,
+        ge=1,
     )
     lora_targets: str | None = option(
         None,
-        "Comma-separated layers to adapt, such as q_proj,fc1; or all-linear. "
-        "Default: those that make queries and values.",
+        "The layers that get adapters, such as q_proj,fc1 or all-linear. By default they are the "
+        "query and value projections.",
         needs=_LORA,
     )
     prefix_tokens: int | None = option(

@@ -82,7 +82,7 @@ class Pretrained:
         if self._base_had_adapter or self.kind in CLASSIFIERS:
             return lora.merge_adapters(self.model).to(dtype)
         if merge and self._options.prefix_tokens:
-            raise InputError("a prefix cannot be merged, since no weights compute the same")
+            raise InputError("--merge: a prefix cannot be merged into the weights; leave it out")
         model: Any = self._adapted or self.model
         return (model.merge_and_unload() if self._adapted and merge else model).to(dtype)
 

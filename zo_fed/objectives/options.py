@@ -15,7 +15,9 @@ class ObjectiveOptions(Section):
     """The task"""
 
     objective: str = option(
-        "loss", "Train on the cross-entropy, on the task's metric, or on a plugin's reward."
+        "loss",
+        "What training improves: the cross-entropy loss, the task's own metric, or a reward that "
+        "a plugin registers.",
     )
 
     @property

@@ -7,10 +7,14 @@ class ClientOptions(Section):
     """A client"""
 
     client_id: int | None = option(
-        None, "The client's id, from 0. Default: its credentials', or any free one.", ge=0, lt=10**6
+        None,
+        "The client's id, counted from 0. By default it comes from the credentials, or the master "
+        "assigns a free one.",
+        ge=0,
+        lt=10**6,
     )
     dp_record: Folder | None = option(
         None,
-        "Where a client with its own --dp-epsilon records what it has spent. "
-        "Default: a file under ~/.local/state/zo-fed.",
+        "The file in which a client with its own --dp-epsilon records what it has spent. By "
+        "default it is under ~/.local/state/zo-fed.",
     )

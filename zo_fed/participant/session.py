@@ -143,6 +143,7 @@ class Participant:
             records = (self.local.output_dir or state_folder()) / "cohorts"
             self._secure = SecureClients(credentials, welcome.run, self._client_ids(spec), records)
             ready.keys.extend(client.signed_key for client in self._secure.by_id.values())
+            log.info("Joining run %08x, with secure aggregation", welcome.run)
         return ready
 
     def _guarded(self, reply: Reply, asked: Instruction) -> Reply:

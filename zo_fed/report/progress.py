@@ -130,6 +130,8 @@ def closing_words(
             changes.append(f"{headline} {first} before, {last} after")
         changes.append(f"loss {before['loss']:.4f} before, {after['loss']:.4f} after")
         lines.append("; ".join(changes).capitalize() + ".")
+        if before.get("clients") != after.get("clients"):
+            lines.append("Those two scores are over the rows of different clients.")
     if best := summary.get("best_eval"):
         lines += _of_best_round(best, summary)
     if test := summary.get("test"):

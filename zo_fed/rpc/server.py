@@ -52,7 +52,7 @@ class Server:
         except RuntimeError:
             raise InputError(
                 f"cannot listen on {target}: the port is in use, or the address is not this "
-                "machine's; see --rpc_master_port and --rpc_master_addr"
+                "machine's; see --rpc-master-port and --rpc-master-addr"
             ) from None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 

@@ -23,13 +23,13 @@ class AggregationOptions(RunOptions):
     aggregation: str = option("mean", "How the master combines the clients' reports.")
     num_byz: int | None = option(
         None,
-        "Faulty clients that the aggregation withstands, and that --byz-type simulates. "
-        "Default: a quarter of those sampled.",
+        "The number of faulty clients that a robust aggregation should withstand, and that "
+        "--byz-type simulates. By default it is a quarter of a round's clients.",
         needs=["--aggregation", "--byz-type"],
         ge=0,
     )
     byz_type: Literal["gaussian", "sign", "trim", "krum"] | None = option(
-        None, "Simulate this attack by the first --num-byz clients."
+        None, "Make the first --num-byz clients carry out this attack, to study robustness."
     )
 
     secure_aggregation: bool = option(
@@ -72,7 +72,7 @@ class AggregationOptions(RunOptions):
             )
         if (self.num_byz or 0) >= self.num_clients:
             raise InputError(
-                f"--num-byz={self.num_byz} leaves none of {self.num_clients} clients sound"
+                f"--num-byz={self.num_byz} should be less than --num-clients={self.num_clients}"
             )
 
     @property
@@ -86,10 +86,16 @@ class CompressionOptions(RunOptions):
     """Compression"""
 
     compression: Literal["none", "quantization", "sign"] = option(
-        "none", "Send and store scalars in a few bits without bias, or as a vote of signs."
+        "none",
+        "With quantization, scalars are sent and stored in a few bits, with unbiased rounding. "
+        "With sign, clients send only signs and the master takes a vote.",
     )
     compression_bits: int | None = option(
-        None, "Bits a scalar. Default: 8.", needs=["--compression"], ge=1, le=8
+        None,
+        "The number of bits for each quantized scalar. The default is 8.",
+        needs=["--compression"],
+        ge=1,
+        le=8,
     )
 
     clashes: ClassVar[Sequence[Clash]] = (
@@ -111,12 +117,18 @@ class PrivacyOptions(Section):
 
     dp_epsilon: float | None = option(
         None,
-        "Make each example differentially private. On a client: its own budget, over all runs.",
+        "Protect each training example with differential privacy at this epsilon. On a client, it "
+        "is the most that the client will spend over all its runs.",
         gt=0,
     )
-    dp_delta: float = option(DELTA, "The guarantee's delta.", needs=_PRIVATE, gt=0, lt=1)
+    dp_delta: float = option(
+        DELTA, "The delta of the privacy guarantee.", needs=_PRIVATE, gt=0, lt=1
+    )
     dp_clip: float = option(
-        1.0, "The largest root mean square of one example's slopes.", needs=_PRIVATE, gt=0
+        1.0,
+        "Each example's slopes are clipped so that their root mean square is at most this.",
+        needs=_PRIVATE,
+        gt=0,
     )
 
     clashes: ClassVar[Sequence[Clash]] = (

@@ -206,7 +206,9 @@ def open_run(given: Given, local: Local, *, separate: bool = False) -> Iterator[
         path = local.output_dir or _new_folder()
         for name in () if resumes else (CONFIG, METRICS, SUMMARY, SPLIT):
             if (path / name).exists():
-                raise InputError(f"--output-dir: {path} is not a run, yet has a {name}")
+                raise InputError(
+                    f"--output-dir: {path} is not a run folder, and its {name} would be overwritten"
+                )
         path.mkdir(0o700, parents=True, exist_ok=True)
         (path / "logs").mkdir(0o700, exist_ok=True)
         # The wait outlasts a look by `zo-fed status`.

@@ -133,8 +133,8 @@ class Chat:
         ours, theirs = list(special.finditer(self._text)), list(special.finditer(text))
         if len(ours) != len(theirs):
             raise InputError(
-                f"{self._where}: the chat template acts on a special token that a message spells; "
-                "remove that token from the data"
+                f"{self._where}: a message contains the text of a special token, on which the chat "
+                "template acts; remove that token from the data"
             )
         return [
             own.start()

@@ -70,7 +70,9 @@ def _read(labels: Sequence[str], split: str, folder: Path | None) -> Pictures:
     ]:
         raise InputError(f"{loose[0]} has no class; put each image into its class's folder")
     if others:
-        log.warning("Skipped files that are no images: %d. The first is %s", len(others), others[0])
+        log.warning(
+            "Skipped files that are not images: %d. The first is %s", len(others), others[0]
+        )
     return Pictures(files, np.array(targets), _open, np.array(digests))
 
 

@@ -42,7 +42,7 @@ def turns_of(
         and (own["content"].strip() or own.get("tool_calls"))
     ]
     if not turns:
-        raise InputError(f'{where}: no message of the role "assistant" answers another')
+        raise InputError(f'{where}: the chat has no "assistant" message after another message')
     return turns
 
 

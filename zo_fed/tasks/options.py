@@ -87,57 +87,77 @@ def _template(prompt: str) -> str:
 class TaskOptions(ObjectiveOptions):
     """The task"""
 
-    dataset: str = option("sst2", "The task.", max_length=100)
+    dataset: str = option(
+        "sst2",
+        "The task to train on. Use custom for your own files, or give the id of a dataset on the "
+        "Hub.",
+        max_length=100,
+    )
     prompt: Annotated[str, AfterValidator(_template)] | None = option(
         None,
-        "A template over the data's columns, such as \"{text} It was\". Default: the task's own.",
+        'A template that turns a row into a prompt, with column names in braces, such as "{text} '
+        'It was". Built-in tasks have their own.',
         max_length=10_000,
     )
     answers: Annotated[str, _parsed_by(parse_answers, "auto")] | None = option(
         None,
-        "Each label's answer, such as neg=bad,pos=good. Without any, a custom task generates text.",
+        "Makes a custom task a classification. With auto, the labels are used as they are. A list "
+        "such as neg=bad,pos=good gives each label a word that the model should say. Without this "
+        "option, a custom task learns to generate text.",
         max_length=10_000,
     )
     labels: Annotated[str, _parsed_by(parse_labels)] | None = option(
         None,
-        "Comma-separated classes of a custom task, each its own answer; or those of "
-        "--dataset=images, where the default is the folders in --data-dir's train/.",
+        "The classes, separated by commas, if you would rather list them than have --answers=auto "
+        "find them. With --dataset=images, the default is the names of the folders in train/.",
         max_length=30_000,
     )
     model_kind: Literal["auto", Kind] = option(
         "auto",
-        "What to load --large-model as; auto goes by its config. With classifier, a model that has "
-        "no head for the task's labels gets a new one.",
+        "The kind of model to load. With auto, the model's config decides. With classifier, a "
+        "model that has no head for the task's labels gets a new one.",
     )
     shots: int | None = option(
-        None, "Train on this many examples of each class, drawn by the seed. Default: all.", ge=1
+        None,
+        "Train on only this many examples of each class, chosen by the seed. By default all "
+        "examples are used.",
+        ge=1,
     )
     demonstrations: int = option(
-        0, "Training examples, drawn by the seed, to show before each prompt.", ge=0, le=1024
+        0,
+        "Show this many solved training examples before each prompt. The seed chooses them.",
+        ge=0,
+        le=1024,
     )
     answer_scoring: Literal["mean-logit", "likelihood"] | None = option(
         None,
-        "How an answer of several tokens is scored: by the mean of their logits after the prompt, "
-        "which costs one pass for all answers, or by their likelihood in turn. Default: mean-logit "
-        "with --answers, and otherwise likelihood.",
+        "How an answer of several tokens is scored. mean-logit averages their logits right after "
+        "the prompt, so one forward pass scores all answers. likelihood scores the tokens one "
+        "after another. The default is mean-logit with --answers, and otherwise likelihood.",
     )
     label_column: str | None = option(
-        None, "The column of the label, or of the text to generate. Default: label, or completion."
+        None,
+        "The column that holds the label, or the text to generate. By default it is the one named "
+        "label or completion.",
     )
     column_names: Annotated[str, _parsed_by(parse_list)] | None = option(
         None,
-        "The names of the columns, in order, for files that have no header: label,text.",
+        "The names of the columns in order, such as label,text, for files that have no header row.",
         max_length=10_000,
     )
     max_length: int | None = option(
         None,
-        "A longer prompt loses the start of its context. Default: 31 for sst2, otherwise 2048, "
-        "or what the model allows.",
+        "The most tokens in a prompt. A longer prompt loses the start of its text. The default is "
+        "31 for sst2, and otherwise 2048 or the model's own limit.",
         ge=2,
     )
-    max_new_tokens: int = option(50, "The most tokens that greedy decoding adds.", ge=1, le=4096)
+    max_new_tokens: int = option(
+        50, "The most tokens to generate when a text is scored or predicted.", ge=1, le=4096
+    )
     template_date: Annotated[str, BeforeValidator(iso_date)] | None = option(
-        None, "The day that a chat template sees as today. Default: the day that the run starts."
+        None,
+        "The date that a chat template is told is today. By default it is the day on which the "
+        "run starts.",
     )
 
     @property
@@ -199,14 +219,25 @@ class TaskOptions(ObjectiveOptions):
 class EvaluationOptions(TaskOptions, RunOptions):
     """Evaluation"""
 
-    eval_iterations: int = option(25, "Rounds between evaluations; 0 for none.", ge=0)
+    eval_iterations: int = option(
+        25,
+        "Score the model each time this many rounds have passed. With 0, it is never scored.",
+        ge=0,
+    )
     eval_examples: int | None = option(
-        None, "Score a fixed sample of this many examples (MultiRC: questions). Default: all.", ge=1
+        None,
+        "Score a fixed sample of this many examples (for MultiRC, questions) instead of all of "
+        "them.",
+        ge=1,
     )
     eval_seed: int = option(
-        365, "Fixes the sample of --eval-examples.", needs=["--eval-examples"], ge=0, lt=2**64
+        365,
+        "The seed that chooses the sample of --eval-examples.",
+        needs=["--eval-examples"],
+        ge=0,
+        lt=2**64,
     )
-    test_batch_size: int = option(64, "Examples scored at once.", ge=1)
+    test_batch_size: int = option(64, "The number of examples that are scored at once.", ge=1)
     eval_on: Literal["evaluator", "clients"] = option(
         "evaluator",
         "Who scores the model. With clients, each scores its own validation rows and sends only "
@@ -219,8 +250,8 @@ class EvaluationOptions(TaskOptions, RunOptions):
     )
     best_by: str | None = option(
         None,
-        "The metric that picks the best round, such as loss or macro_f1. Default: the task's "
-        "main metric.",
+        "The metric that picks the best round, such as loss or macro_f1. By default it is the "
+        "task's main metric.",
         pattern="^[a-z][a-z0-9_]{0,39}$",
     )
     patience: int | None = option(
@@ -240,23 +271,29 @@ class EvaluationOptions(TaskOptions, RunOptions):
 
 
 class DataOptions(EvaluationOptions):
-    """Who has which examples"""
+    """Dividing the data among clients"""
 
     data_mode: Literal["common", "own"] | None = option(
         None,
-        "Whether clients split one data set, or each trains on all of its own. "
-        "Default: own for a custom task under `zo-fed master`, otherwise common.",
+        "With common, all clients read one dataset and each trains on its share. With own, each "
+        "client trains on all the rows of its own files. The default is own for a custom task "
+        "under `zo-fed master`, and otherwise common.",
     )
     iid: bool = option(
         True,
-        "Split common data evenly at random; --no-iid skews it by label, or for dolly by "
-        "category, which is its default.",
+        "Whether common data are split evenly at random, which is the default except for dolly. "
+        "--no-iid skews the clients' shares by label, or for dolly by category.",
     )
     dirichlet_alpha: float = option(
-        1.0, "The smaller, the more skewed. Implies --no-iid.", needs=["--no-iid"], gt=0
+        1.0,
+        "How skewed the clients' shares are; a smaller number means more skew. It implies "
+        "--no-iid.",
+        needs=["--no-iid"],
+        gt=0,
     )
     split_column: str | None = option(
-        None, "Split common data so that rows which agree in this column go to one client."
+        None,
+        "Split common data by this column, so that all rows with the same value go to one client.",
     )
     class_weights: Annotated[str, _parsed_by(parse_weights, "balanced")] | None = option(
         None,

@@ -143,7 +143,8 @@ class Encoder:
                 self._fixed = tuple(answers)
             elif kind == "masked":
                 raise InputError(
-                    "--answers: one has just the tokens of others, so a mask cannot choose it"
+                    "--answers: one answer consists only of tokens that other answers have too, "
+                    "so a masked model cannot choose it; reword it"
                 )
 
     def batch(self, rows: Sequence[TextRow], *, in_order: bool = False) -> Batch:

@@ -25,14 +25,21 @@ class Cloze:
 
 @dataclass(frozen=True)
 class TextTask:
-    """A language model continues a prompt: with one of `answers`, or else with free text."""
+    """A task in which a language model continues a prompt, with one of `answers` or with free text.
+
+    Most tasks need only these fields. The class's source explains the others.
+
+    Attributes:
+        source: The folder of the data, or None to leave that to `--data-dir`.
+        prompt: A template over columns, such as "{sentence} It was".
+        answers: Each label's answer, which is also a template. If the data give labels as numbers,
+            they count in this order.
+        target: The column of the label, or of the text to generate.
+    """
 
     source: Hub | Path | None
-    # A template over columns, such as "{sentence} It was".
     prompt: str
-    # Each label's answer, also a template, in the order of the Hub's label numbers.
     answers: Mapping[str, str] = field(default_factory=dict)
-    # The column of the label, or of the text to generate.
     target: str = "label"
     # The columns that may be cut, of which the longest is. Default: any in the prompt.
     context: Sequence[str] = ()
@@ -71,15 +78,20 @@ class TextTask:
 
 @dataclass(frozen=True)
 class ModuleTask:
-    """Any `torch.nn.Module`, with its loss and its data."""
+    """A task that trains any `torch.nn.Module`, with its own loss and data.
 
-    # Builds the base model. PyTorch's generator has been seeded from the run's seed.
+    Attributes:
+        model: Builds the base model. PyTorch's generator has been seeded from the run's seed.
+        loss: Takes the model's output for a batch and the targets, and returns each example's loss
+            or their mean.
+        data: Takes a split's name, such as "train", and `--data-dir`. It returns (input, target)
+            pairs, such as a `Dataset`.
+        splits: Takes `--data-dir`, and says which of "train", "validation" and "test" there are.
+    """
+
     model: Callable[[], nn.Module]
-    # From the model's output for a batch and the targets to each example's loss, or to their mean.
     loss: Callable[[Any, Any], Tensor]
-    # From "train" or "validation", and --data-dir, to (input, target) pairs, such as a Dataset.
     data: Callable[[str, Path | None], Any]
-    # Which of "train", "validation" and "test" there are, given --data-dir.
     splits: Callable[[Path | None], Collection[str]] = lambda folder: ("train", "validation")
 
 

@@ -13,31 +13,42 @@ class RunOptions(Section):
     """Rounds and clients"""
 
     seed: int = option(
-        365, "Fixes directions, sampling, the data split and batches.", ge=0, lt=2**64
+        365,
+        "The seed of all randomness: directions, client sampling, the data split and batches.",
+        ge=0,
+        lt=2**64,
     )
     iterations: int = option(
         2000,
-        "Rounds to train; with a budget, no limit. 0 only scores. May be raised on resuming.",
+        "The number of rounds to train. With 0, the model is only scored. You can raise it when "
+        "you resume a run. If you give a budget instead, there is no limit on rounds.",
         ge=0,
         le=NO_LIMIT,
     )
-    num_clients: int = option(3, "Clients in the federation.", ge=1, le=10**6)
+    num_clients: int = option(3, "The number of clients in the federation.", ge=1, le=10**6)
     num_sample_clients: int = option(
-        2, "Clients sampled in each round.", ge=1, at_most="num_clients"
+        2, "The number of clients that take part in each round.", ge=1, at_most="num_clients"
     )
-    local_update_steps: int = option(1, "Steps that a client takes in a round.", ge=1, le=2**16)
-    train_batch_size: int = option(32, "Examples in a client's step.", ge=1)
+    local_update_steps: int = option(
+        1, "The number of steps that a client takes in one round.", ge=1, le=2**16
+    )
+    train_batch_size: int = option(
+        32, "The number of examples that a client uses for one step.", ge=1
+    )
     batch_order: Literal["epochs"] | None = option(
         None,
-        "With epochs, a client goes through all its examples before it repeats one. "
-        "Default: each batch is drawn afresh.",
+        "With epochs, a client goes through all its examples before it repeats one. Otherwise "
+        "each batch is a new random sample.",
     )
     weighting: Literal["equal", "examples"] = option(
-        "equal", "Weight a round's clients equally, or by their numbers of training examples."
+        "equal",
+        "Whether a round's clients count equally, or in proportion to their numbers of training "
+        "examples.",
     )
     label: str | None = option(
         None,
-        "A name for this run in reports. Default: the options that set it apart.",
+        "A name for this run in reports. By default a run is named by the options that set it "
+        "apart.",
         max_length=200,
     )
 

@@ -24,11 +24,13 @@ spec:
               valueFrom: {resourceFieldRef: {resource: limits.cpu}}
           resources:
             limits: {cpu: 2, memory: 8Gi, nvidia.com/gpu: 1}
-          # Only this client's three files of the Secret are mounted.
+          # Of the Secret, only this client's three files are mounted.
           volumeMounts:
             - {name: keys, readOnly: true, mountPath: /keys/ca.crt, subPathExpr: "client-$(ZO_FED_CLIENT_ID).ca.crt"}
             - {name: keys, readOnly: true, mountPath: /keys/tls.crt, subPathExpr: "client-$(ZO_FED_CLIENT_ID).tls.crt"}
             - {name: keys, readOnly: true, mountPath: /keys/tls.key, subPathExpr: "client-$(ZO_FED_CLIENT_ID).tls.key"}
+            - {name: models, mountPath: /cache}
       volumes:
+        - {name: models, emptyDir: {}}
         - name: keys
           secret: {secretName: zo-fed-keys, defaultMode: 0440}

@@ -20,6 +20,8 @@ spec:
             - {name: keys, readOnly: true, mountPath: /keys/ca.crt, subPath: evaluator.ca.crt}
             - {name: keys, readOnly: true, mountPath: /keys/tls.crt, subPath: evaluator.tls.crt}
             - {name: keys, readOnly: true, mountPath: /keys/tls.key, subPath: evaluator.tls.key}
+            - {name: models, mountPath: /cache}
       volumes:
+        - {name: models, emptyDir: {}}
         - name: keys
           secret: {secretName: zo-fed-keys, defaultMode: 0440}

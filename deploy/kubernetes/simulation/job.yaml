@@ -17,6 +17,9 @@ spec:
             limits: {cpu: 2, memory: 8Gi, nvidia.com/gpu: 1}
           volumeMounts:
             - {name: runs, mountPath: /runs}
+            - {name: models, mountPath: /cache}
       volumes:
+        - name: models
+          persistentVolumeClaim: {claimName: zo-fed-models}
         - name: runs
           persistentVolumeClaim: {claimName: zo-fed-runs}

@@ -2,5 +2,5 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 nameSuffix: -simulation
-resources: [job.yaml]
+resources: [job.yaml, models.yaml]
 components: [../settings]

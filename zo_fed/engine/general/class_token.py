@@ -55,6 +55,7 @@ class ClassTokenProber:
         self._recording = Recording(probes.layers, torch.zeros(0))
         self._entering: list[Tensor] = []  # the class token before each block, and after the last
         self._stream_sizes: dict[str, Tensor] = {}  # for the layers that add to the hidden states
+        self._stages: dict[nn.Module, int] = {}
         self._spent = 1.0
 
     def measure(self) -> Factors:
@@ -86,6 +87,7 @@ class ClassTokenProber:
             self._entering[-1:] = args[0][:, :1].clone(), after[:, :1].clone()
 
         names = list({layer.name for layer in self._probes.layers})
+        self._stages = stages_of(model)
         with ExitStack() as stack, hooked(model, names, self._recording.see_layer), self._attention:
             for block in blocks_of(model):
                 stack.enter_context(block.register_forward_hook(see_block))
@@ -94,7 +96,7 @@ class ClassTokenProber:
     def _probe(self, model: Any, layer: LayerVectors, length: float) -> Tensor:
         """Margins as `[examples, 1 + probes]`, of which the first is without a probe."""
         steps, blocks = pad(length * layer.outputs, (0, 0, 1, 0)), blocks_of(model)
-        first = stages_of(model)[model.get_submodule(layer.name.rpartition(".")[0])]
+        first = self._stages[model.get_submodule(layer.name.rpartition(".")[0])]
         hidden = self._entering[first].expand(-1, len(steps), -1)
         with hooked(model, [layer.name], lambda _, x, y: y + steps), self._attention:
             for stage in range(first, len(blocks)):
