@@ -6,6 +6,7 @@ classifier gets a trained head, which starts from the mean embedding of each ans
 
 import random
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -62,32 +63,37 @@ class FineTuning:
         return torch.stack(losses), torch.stack(hits)
 
     @torch.no_grad()
-    def scores(self) -> dict[str, float]:
+    def validate(self) -> dict[str, float]:
         rows = rows_of(self.data, self.name, "validation")
         losses, hits = self.losses_and_hits([self.example(row) for row in rows])
-        return {
-            "loss": losses.mean().item(),
-            "accuracy": hits.double().mean().item(),
-            "unrelated": unrelated_loss(self.model, self.tokenizer, self.data),
+        return {"loss": losses.mean().item(), "accuracy": hits.double().mean().item()}
+
+    def scores(self) -> dict[str, float]:
+        return self.validate() | {
+            "unrelated": unrelated_loss(self.model, self.tokenizer, self.data)
         }
 
     def train(self, seed: int = 0) -> float:
         """Returns the seconds that the steps took."""
+        return sum(self.steps(self.task.examples, seed))
+
+    def steps(self, count: int, seed: int = 0) -> Iterator[float]:
+        """Train on that many examples, and give the seconds of each step as it ends."""
         rows, shuffler, chosen = rows_of(self.data, self.name, "train"), random.Random(seed), []
-        while lacking := self.task.examples - len(chosen):
+        while lacking := count - len(chosen):
             chosen += shuffler.sample(rows, min(lacking, len(rows)))
         examples, size = [self.example(row) for row in chosen], 32 if self.labels else 16
         steps = len(examples) // size
         optimizer = torch.optim.AdamW(self.trained, lr=2e-4, fused=True)
         schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
-        start = time.perf_counter()
         for step in range(steps):
+            start = time.perf_counter()
             optimizer.zero_grad()
             self.losses_and_hits(examples[step * size : (step + 1) * size])[0].mean().backward()
             torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
             optimizer.step()
             schedule.step()
-        return time.perf_counter() - start
+            yield time.perf_counter() - start
 
 
 def backpropagation(model: str, data: Path, name: str) -> dict:

@@ -67,16 +67,26 @@ def kept(file: Path, measure: Callable[[], dict]) -> dict:
     return json.loads(file.read_text())
 
 
-def default_rates(settings: dict[str, dict], data: Path, local: dict) -> dict[str, dict]:
-    """What each method would calibrate. One measurement serves all, and is charged to none."""
-    spec = spec_of(**settings["rge"])
+def calibrate(options: dict, data: Path, local: dict) -> tuple[calibration.Calibration, int]:
+    """What two clients measure, and the number of trained weights."""
+    spec = spec_of(**options)
     replica = Replica(spec, choose_hardware(spec.model_dtype, Local(**local)))
     workspace = Workspace.of(spec, replica, Shares(spec, data, replica.learner.tokenizer))
     rows = [calibration.measure(Client(workspace, id, Plan(0, 0)), spec)[0] for id in range(2)]
     measured = calibration.Calibration(*map(fmean, zip(*rows, strict=True)))
-    size, rates = sum(tensor.numel() for tensor in replica.trained("").values()), {}
+    return measured, sum(tensor.numel() for tensor in replica.trained("").values())
+
+
+def default_rates(settings: dict[str, dict], data: Path, local: dict) -> dict[str, dict]:
+    """What each method would calibrate, charged to none.
+
+    RGE's measurement serves all methods but those whose mask or scaling changes the curvature.
+    """
+    (plain, size), rates = calibrate(settings["rge"], data, local), {}
     for name, options in settings.items():
         method = (own := spec_of(**options)).new_method()
+        scaled = own.lr is None and method.family().scaling
+        measured = calibrate(options, data, local)[0] if scaled else plain
         rates[name] = {"lr": rounded(own.lr or method.learning_rate(measured))}
         if hasattr(method, "default_rate"):  # an adaptive server undoes the clients' rate
             rates[name]["server_lr"] = rounded(method.default_rate(size))

@@ -24,10 +24,11 @@ from benchmarks.roles import free_port
 from benchmarks.runs import peak_megabytes, print_header, print_row, read_lines
 from benchmarks.specs import given_of, rge_entry
 from zo_fed.config.local import Local
+from zo_fed.participant.secure_client import SecureClients
 from zo_fed.protocol import Down, Hello, Instruction, Ready, Reply, Row, Up
 from zo_fed.protocol.federation_pb2_grpc import FederationStub
 from zo_fed.rpc import settings
-from zo_fed.rpc.credentials import find_credentials
+from zo_fed.rpc.credentials import Credentials, find_credentials
 from zo_fed.store.folder import open_run
 
 PINS = {"weights": "0" * 32}
@@ -51,12 +52,34 @@ def answer(message: Down) -> Up | None:
     return Up(reply=reply)
 
 
-def run_clients(count: int, port: int, watch, seconds: float = 0) -> None:
+class Masking:
+    """Answers in the same way, under secure aggregation."""
+
+    def __init__(self, own: Credentials, records: Path, cohort: int) -> None:
+        self._own, self._records, self._cohort = own, records, cohort
+
+    def __call__(self, message: Down) -> Up | None:
+        said, asked = answer(message), message.instruction
+        if message.HasField("welcome"):
+            id = message.welcome.client_id
+            self._clients = SecureClients(self._own, message.welcome.run, [id], self._records)
+            self._client = self._clients.by_id[id]
+            said.ready.keys.append(self._client.signed_key)
+        elif said and asked.kind == Instruction.MASK:
+            said.reply.measurements[0].CopyFrom(self._clients.mask(asked)[0])
+        elif said and asked.kind == Instruction.MEASURE:
+            own = said.reply.measurements[0]
+            own.CopyFrom(self._client.withhold(own, asked, 1, b"", self._cohort))
+        return said
+
+
+def run_clients(count: int, port: int, watch, seconds: float = 0, secure: bool = False) -> None:
     """Each has its own connection, and takes that long to measure. `watch` is called meanwhile."""
-    asyncio.run(_clients(count, port, watch, seconds))
+    with tempfile.TemporaryDirectory() as records:
+        asyncio.run(_clients(count, port, watch, seconds, Path(records) if secure else None))
 
 
-async def _clients(count: int, port: int, watch, seconds: float) -> None:
+async def _clients(count: int, port: int, watch, seconds: float, records: Path | None) -> None:
     own = find_credentials(Local(), "")
     secured = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
     options = settings.channel_options("127.0.0.1")
@@ -65,7 +88,8 @@ async def _clients(count: int, port: int, watch, seconds: float) -> None:
         async with grpc.aio.secure_channel(f"127.0.0.1:{port}", secured, options) as channel:
             stream = FederationStub(channel).Join(wait_for_ready=True)
             await stream.write(Up(hello=Hello(options="{}")))
-            while reply := answer(await stream.read()):
+            respond = Masking(own, records, count) if records else answer
+            while reply := respond(await stream.read()):
                 if seconds and reply.reply.measurements:
                     await asyncio.sleep(seconds)
                 try:
@@ -96,7 +120,7 @@ def master(folder: Path, *flags: str):
     assert process.returncode == 0
 
 
-def serve(process, port: int, count: int) -> float:
+def serve(process, port: int, count: int, secure: bool = False) -> float:
     """Returns the master's peak memory."""
     peaks = [peak_megabytes(process.pid)]
 
@@ -104,20 +128,20 @@ def serve(process, port: int, count: int) -> float:
         if process.poll() is None:
             peaks.append(peak_megabytes(process.pid))
 
-    run_clients(count, port, watch)
+    run_clients(count, port, watch, secure=secure)
     return max(peaks)
 
 
-def crowd(folder: Path, count: int, sampled: int, rounds: int = 600) -> None:
+def crowd(folder: Path, count: int, sampled: int, rounds: int, secure: bool = False) -> None:
     sizes = [f"--num-clients={count}", f"--num-sample-clients={sampled}", f"--iterations={rounds}"]
+    sizes += ["--secure-aggregation"] if secure else []
     with master(folder, *sizes, "--lr=1", "--eval-iterations=0") as (process, port):
-        memory = serve(process, port, count)
+        memory = serve(process, port, count, secure)
     lines = read_lines(folder)[0]
     assert all(len(line["clients"]) == sampled for line in lines)
     rate = rounds / lines[-1]["train_seconds"]
-    print_row(
-        f"{count:,} clients, {sampled} sampled", f"{rate:.1f} rounds a second, {memory:.0f} MB"
-    )
+    case = f"{count:,} clients, {sampled} sampled" + (", secure aggregation" if secure else "")
+    print_row(case, f"{rate:.1f} rounds a second, {memory:.0f} MB")
 
 
 def write_ledger(folder: Path, rounds: int) -> None:
@@ -168,7 +192,9 @@ def main() -> None:
     print_header("Load", "The master")
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.only != "ledger":
-            crowd(Path(scratch, "crowd"), arguments.clients, arguments.sampled)
+            crowd(Path(scratch, "crowd"), arguments.clients, arguments.sampled, 600)
+            for count in (arguments.sampled, arguments.clients):
+                crowd(Path(scratch, f"secure-{count}"), count, arguments.sampled, 60, secure=True)
         if arguments.only != "crowd":
             for rounds in (1_000, 1_000_000):
                 long_ledger(Path(scratch, str(rounds)), rounds)

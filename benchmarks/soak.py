@@ -1,10 +1,11 @@
-"""python -m benchmarks.soak [--rounds 2000 --kills 100]
+"""python -m benchmarks.soak [--rounds 2000 --kills 100] [--only TEXT]
 
 A tiny model trains while its master, clients and evaluator are killed at random instants and
 started again. No stored round may be lost or changed, and every replica must equal the ledger.
 """
 
 import argparse
+import os
 import random
 import signal
 import tempfile
@@ -12,6 +13,7 @@ import time
 from collections import Counter
 from contextlib import chdir
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.roles import Roles
 from benchmarks.runs import print_header, print_row, read_lines
@@ -22,6 +24,23 @@ from zo_fed.store.ledger import Ledger
 
 OWN = ["--device=cpu", "--threads=1"]
 RUN = ["--dataset=demo", "--large-model=tiny", "--lr=1e-4", "--train-batch-size=8"]
+
+
+class Case(NamedTuple):
+    clients: int = 3
+    flags: tuple[str, ...] = ()
+    # The options of a plain, unbroken run whose losses it should have, if any.
+    like: tuple[str, ...] | None = None
+
+
+CASES = {
+    "Defaults": Case(),
+    "`--min-clients=3`": Case(flags=("--min-clients=3",), like=()),
+    "Secure aggregation, 3 clients": Case(
+        3, ("--secure-aggregation",), ("--num-sample-clients=3",)
+    ),
+    "Secure aggregation, 3 of 4 needed": Case(4, ("--secure-aggregation", "--min-clients=3")),
+}
 
 
 def stored(folder: Path) -> list[bytes]:
@@ -55,20 +74,20 @@ def check_whole(folder: Path, rounds: int, participants) -> str:
     return f"each of {rounds:,} rounds once; replicas within {worst:.1e} of the update"
 
 
-def soak(rounds: int, kills: int, strict: bool) -> None:
-    folder, rng = Path("strict" if strict else "lenient"), random.Random(0)
-    run = [*RUN, f"--iterations={rounds}"]
-    waiting = ["--min-clients=3"] if strict else []
+def soak(rounds: int, kills: int, case: Case) -> list[str]:
+    scratch, rng = Path(tempfile.mkdtemp(dir=".")), random.Random(0)
+    folder, unbroken = scratch / "run", scratch / "unbroken"
+    run = [*RUN, f"--iterations={rounds}", f"--num-clients={case.clients}"]
     commands = {
-        "master": ["master", *run, f"--output-dir={folder}", *waiting],
+        "master": ["master", *run, f"--output-dir={folder}", *case.flags],
         "evaluator": ["eval", *OWN],
         **{
             f"client {client_id}": ["client", *OWN, f"--client-id={client_id}"]
-            for client_id in range(3)
+            for client_id in range(case.clients)
         },
     }
     killed, seen, began = Counter(), [], time.perf_counter()
-    with Roles(tempfile.mkdtemp(dir=".")) as roles:
+    with Roles(scratch) as roles:
         live = {name: roles.start(*command) for name, command in commands.items()}
         for due in sorted(rng.choices(range(1, int(0.9 * rounds)), k=kills)):
             while rounds_so_far(folder) < due:
@@ -83,29 +102,33 @@ def soak(rounds: int, kills: int, strict: bool) -> None:
         for role in live.values():
             role.finish()
         took = time.perf_counter() - began
-        if strict:
-            roles.start("simulate", *run, *OWN, "--output-dir=unbroken").finish(seconds=600)
+        if case.like is not None:
+            plain = roles.start("simulate", *run, *case.like, *OWN, f"--output-dir={unbroken}")
+            plain.finish(seconds=600)
     final = stored(folder)
     assert all(entries == final[: len(entries)] for entries in seen)
     result = check_whole(folder, rounds, [live[name] for name in live if name != "master"])
-    if strict:
-        pairs = zip(read_lines(folder)[0], read_lines(Path("unbroken"))[0], strict=True)
+    if case.like is not None:
+        pairs = zip(read_lines(folder)[0], read_lines(unbroken)[0], strict=True)
         gap = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs)
         result += f"; losses within {gap:.1e} of an unbroken run's"
     counts = ", ".join(f"{name} {count}" for name, count in sorted(killed.items()))
-    print_row("`--min-clients=3`" if strict else "Defaults", counts, f"{took:.0f} s", result)
+    return [counts, f"{took:.0f} s", result]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2000)
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--only", default="", help="Run the cases whose names have this text.")
     arguments = parser.parse_args()
     print_header("Run", "Kills", "Took", "Result")
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         save_tiny("tiny")
-        for strict in (False, True):
-            soak(arguments.rounds, arguments.kills, strict)
+        os.environ["XDG_STATE_HOME"] = scratch  # for the clients' records of their cohorts
+        for name, case in CASES.items():
+            if arguments.only in name:
+                print_row(name, *soak(arguments.rounds, arguments.kills, case))
 
 
 if __name__ == "__main__":
