@@ -94,7 +94,8 @@ def test_a_cases_label_best_round_and_test_score_reach_every_table(tiny, one_fig
     assert call("sweep", "grid.yaml") == 0
     [run] = Path("runs/grid").glob("label*")
     [row] = csv.DictReader(Path("runs/grid/report/results.csv").read_text("utf-8-sig").splitlines())
-    best, [test] = min(lines(run, "eval"), key=lambda line: line["loss"]), lines(run, "test")
+    best = min(lines(run, "eval"), key=lambda line: line["loss"])
+    test = json.loads((run / "summary.json").read_text())["test"]
     assert row["Case"] == "'=Ours & 5%_b"
     assert row["Best round"] == str(best["round"])
     assert row["Test accuracy"] == f"{100 * test['accuracy']:.1f} %"

@@ -133,6 +133,7 @@ def test_a_site_is_added_and_another_shut_out_while_the_run_goes_on(sites, reade
     assert "Found 4 labels" in master.output
     clients.append(site(3))
     scored_by([0, 1, 2, 3])
+    wait_until(lambda: len(lines("run", "round")[-1]["clients"]) == 4)
     assert call("revoke", "master", "client-1") == 0
     assert "its certificate is revoked" in clients.pop(1).finish(2)
     shut_out_by = len(lines("run", "round")) + 1

@@ -126,6 +126,23 @@ class Spec(
         sends_weights = issubclass(METHODS[self.method], WeightMethod)
         return self.data_mode == "own" and not (self.dp_epsilon or sends_weights)
 
+    def grown(self, clients: int) -> dict[str, int]:
+        """The options that change if the run grows to that many clients.
+
+        A secure run that samples all its clients goes on doing so. Sums over changing cohorts
+        would give away what is constant in a client's reports, such as its number of examples.
+        """
+        if not self.may_grow:
+            return {}
+        takes_all = self.secure_aggregation and self.num_sample_clients == self.num_clients
+        sampled = {"num_sample_clients": min(clients, LARGEST_COHORT)} if takes_all else {}
+        return {"num_clients": clients} | sampled
+
+    def outgrown(self, given: Given) -> tuple[str, ...]:
+        """The given options that are no higher than the run's, and may be those it began with."""
+        now = self.grown(self.num_clients)
+        return tuple(name for name in now if given.values.get(name, 0) <= now[name])
+
     def new_method(self) -> Method:
         return METHODS[self.method](self.method_options, self)
 
@@ -141,9 +158,7 @@ class Spec(
         free: tuple[str, ...] = ("dp_epsilon", "dp_delta") if "dp_epsilon" in given.values else ()
         if not self.fingerprint:
             free += ("fingerprint",)
-        if self.may_grow and given.values.get("num_clients", 0) in range(self.num_clients):
-            free += ("num_clients",)
-        return given.conflict(self.values(), free=free)
+        return given.conflict(self.values(), free=free + self.outgrown(given))
 
     def check_with(self, local: Local) -> None:
         check_options(self.values() | local.model_dump())

@@ -110,7 +110,7 @@ class Admission:
             if evaluator := roster.connected.get(roster.evaluator_id):  # whose id comes last
                 roster.refuse(evaluator, Refusal("the run has a new client", Goodbye.LATER))
             roster.evaluator_id += 1
-            folder.change(num_clients=roster.evaluator_id)
+            folder.change(**folder.spec.grown(roster.evaluator_id))
             log.info("Client %d is new, so --num-clients is now %d", wanted, roster.evaluator_id)
         return folder.spec
 

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 # What a master may change in a run when it starts again, without a participant loading anew.
 _MAY_CHANGE = ("iterations", *BUDGETS, "lr", "fingerprint", "patience", "label")
+# A client that joined before the run grew has the old values of these.
+_SIZES = ("num_clients", "num_sample_clients")
 
 
 @dataclass
@@ -152,7 +154,7 @@ class Participant:
         if not (spec and self._secure) or asked.kind in (Instruction.MASK, Instruction.CHECK):
             return reply
         # A master that gave one client other weights or options could make the others' reports 0.
-        options = spec.values() | dict.fromkeys((*_MAY_CHANGE, "num_clients", "large_model"))
+        options = spec.values() | dict.fromkeys((*_MAY_CHANGE, *_SIZES, "large_model"))
         state = json.dumps(options).encode() + (worker.history.digest() if worker else b"")
         for own in reply.measurements:
             if client := self._secure.by_id.get(own.client_id):
@@ -186,7 +188,7 @@ class Participant:
         """Until the first round, a master may come back with any run."""
         if self.worker is None:
             return
-        free = dict.fromkeys((*_MAY_CHANGE, "num_clients") if old.may_grow else _MAY_CHANGE)
+        free = dict.fromkeys((*_MAY_CHANGE, *old.grown(new.num_clients)))
         before, now = old.values() | free, new.values() | free
         if self.worker.replica.round:
             if conflict := Given(before).conflict(now, free=("template_date",)):

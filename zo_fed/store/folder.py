@@ -172,12 +172,8 @@ class RunFolder:
         # A private run's noise is set for its number of rounds.
         free: tuple[str, ...] = () if stored.dp_epsilon else ("iterations", *BUDGETS)
         free += ("patience", "label")
-        if stored.may_grow:  # a lower number is the one that the run began with
-            clients = max(stored.num_clients, given.values.get("num_clients", 0))
-            given, free = (
-                Given({**given.values, "num_clients": clients}, given.idle),
-                (*free, "num_clients"),
-            )
+        grown = stored.grown(max(stored.num_clients, given.values.get("num_clients", 0)))
+        given, free = Given({**given.values, **grown}, given.idle), (*free, *grown)
         if conflict := given.conflict(stored.values(), free=free):
             raise InputError(f"{self.path} holds another run: {conflict}")
         changes = {name: given.values[name] for name in {*free, "large_model"} & {*given.values}}
