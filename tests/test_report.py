@@ -1,6 +1,7 @@
 """Reports, sweeps, TensorBoard's events, and what is shown during a wait."""
 
 import csv
+import json
 import logging
 import os
 import pty
