@@ -201,7 +201,7 @@ def test_a_message_that_spells_the_templates_tokens_stays_text(reader):
         ('{"text": "a", "label": 1}', "line 1: expected the columns prompt and completion"),
         ('{"prompt": "a", "completion": " "}', "line 1: the completion is empty"),
         ('{"messages": "hello"}', "line 1: its messages"),
-        (json.dumps({"messages": chat("s", "u")}), 'line 1: no message of the role "assistant"'),
+        (json.dumps({"messages": chat("s", "u")}), 'line 1: the chat has no "assistant" message'),
     ],
 )
 def test_a_bad_row_names_its_line(reader, content, message):
