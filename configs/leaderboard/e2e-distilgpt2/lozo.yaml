@@ -1,0 +1,12 @@
+# zo-fed simulate --config configs/leaderboard/e2e-distilgpt2/lozo.yaml
+label: lozo
+dataset: e2e
+large-model: distilbert/distilgpt2
+method: lozo
+pass-budget: 960
+lr-schedule: linear
+eval-iterations: 1000000
+train-batch-size: 4
+max-new-tokens: 1
+lr: 0.00015
+eval-examples: 100
