@@ -2,7 +2,7 @@
 
 Draws the README's figure: accuracy on SST-2 against training time, for DistilGPT2. `fast` and RGE
 have the leaderboard's settings, and get the time that backpropagation took. It runs what
-results/curves.json lacks, which is about 8 minutes on two cores if that is everything.
+results/curves.json lacks, which is about 11 minutes on two cores if that is everything.
 """
 
 import argparse
