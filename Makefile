@@ -16,10 +16,9 @@ DOCKER_BUILD ?= docker build
 demo: $(VENV)/.ready
 	$(BIN)/zo-fed run --config configs/demo.yaml
 
-# Three workers keep two cores busy, since many tests wait for other processes.
 test:
 	$(MAKE) --jobs=2 --output-sync --no-print-directory lint check-proto docs
-	$(BIN)/pytest --numprocesses=3 --dist=worksteal
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

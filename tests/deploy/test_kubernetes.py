@@ -67,8 +67,9 @@ def as_process(objects, job, index, secret, root):
     return os.environ | {name: located(value) for name, value in variables.items()}
 
 
+@pytest.mark.deploy
 @pytest.mark.needs("kubectl")
-@pytest.mark.parametrize("overlay", ["cpu", pytest.param("simulation", marks=pytest.mark.deploy)])
+@pytest.mark.parametrize("overlay", ["cpu", "simulation"])
 def test_the_jobs_complete_a_run_through_a_killed_master(overlay, spawn, tiny, tmp_path):
     own = shutil.copytree(MANIFESTS, tmp_path / "manifests")
     with (options := own / "settings/options.env").open("r+") as file:
